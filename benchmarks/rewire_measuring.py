@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import memory_probe as mp
 from benchmarks.interleave import Samples, interleave, ratio_with_margin, seconds_of
-from memory_probe.planning.plan import Plan
+from memory_probe.report.plan import Plan
 
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 # Or it would depend on the CPU. Eigen's convolutions add a buffer of 30 MiB to any step.

@@ -13,6 +13,7 @@
 #include "cc/core/variables.h"
 #include "cc/python/watch.h"
 #include "cc/runtime/origin.h"
+#include "cc/runtime/shared_kernels.h"
 #include "cc/runtime/stack_traces.h"
 #include "cc/runtime/tracker.h"
 #include "cc/runtime/xla_programs.h"
@@ -133,6 +134,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("instances_of", &InstancesOf);
   module.def("claim_xla_notice", &ClaimXlaNotice);
   module.attr("XLA_NOTICE") = static_cast<const char*>(kXlaNotice);
+  module.def("register_shared_kernels", &RegisterSharedKernels);
+  module.attr("SHARED_LABEL") = static_cast<const char*>(kSharedLabel);
+  module.attr("STREAM_ATTR") = static_cast<const char*>(kStreamAttr);
   module.def("xla_program_names", &XlaProgramNames);
   module.def("xla_program", [](int id) { return py::bytes(SerializedXlaProgram(id)); });
   module.attr("GUESSED") = CallScope::kGuessed;

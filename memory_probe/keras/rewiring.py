@@ -9,10 +9,11 @@ import keras
 import tensorflow as tf
 
 from memory_probe.errors import InputError
-from memory_probe.planning.plan import Plan
-from memory_probe.rewiring import RewiredFunction, devices
-from memory_probe.rewiring.patterns import Pattern
-from memory_probe.rewiring.request import Request
+from memory_probe.report.plan import Plan
+from memory_probe.rewiring import RewiredFunction
+from memory_probe.rewiring.costs import devices
+from memory_probe.rewiring.fallback import Fallback
+from memory_probe.rewiring.request import Pattern, Request
 
 
 def rewire(
@@ -41,7 +42,6 @@ def training_of(model: keras.Model, request: Request, caller: str) -> "RewiredTr
         )
     if not _is_tf_keras(model) and keras.backend.backend() != "tensorflow":
         raise InputError(f"{caller}() needs Keras on TensorFlow, not on {keras.backend.backend()}")
-    devices.check_strategy(model.distribute_strategy)
     kind = _RewiredTfKeras if _is_tf_keras(model) else RewiredTraining
     return kind(model, request)
 
@@ -52,11 +52,12 @@ class RewiredTraining:
     def __init__(self, model: keras.Model, request: Request) -> None:
         self._model = model
         self._request = request
-        self._step: Any = None
+        self._step: Any = None  # the latest to be called
 
     def plan(self, x: Any, y: Any = None, sample_weight: Any = None) -> Plan:
         """The plan for one batch. The step is traced, but not run."""
         self._require_compiled()
+        self._require_graph()
         self._install()
         batch = _as_tensors(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
         strategy = self._model.distribute_strategy
@@ -72,13 +73,23 @@ class RewiredTraining:
         model = self._model
         if model.train_function is not None and not force:
             return model.train_function
-        traced = self._traced_step()
-        step = self._step = RewiredFunction(traced, self._request, None, None)
+        try:
+            traced = self._traced_step()
+        except InputError as error:
+            own, reason = type(model).make_train_function(model, force), str(error)
+            own, fallback = own or model.train_function, Fallback(self._request)
+            model.train_function = lambda batches: fallback.run(lambda: own(batches), reason)
+            return model.train_function
+        # Each trace of Keras's has random streams of its own, so the step is traced as Keras would.
+        by_batch, by_dataset = (RewiredFunction(traced, self._request) for _ in range(2))
+        self._step = by_batch
 
         # Batches are fetched outside the graph, so that each is planned for by its real shape.
         def train_function(batches: Iterator[Any]) -> Any:
-            if not traced.experimental_get_tracing_count() and (spec := _varying(batches)):
-                traced.get_concrete_function(spec)  # which then serves every batch
+            step = self._step = by_batch
+            if hasattr(batches, "element_spec") and self._fetches_in_graph():
+                step = by_dataset.get_concrete_function(_without_optionals(batches.element_spec))
+                self._step = by_dataset
             logs = None
             for batch in itertools.islice(batches, self._steps_per_execution()):
                 logs = step(_as_tensors(batch))
@@ -90,14 +101,23 @@ class RewiredTraining:
         return train_function
 
     def _traced_step(self) -> Any:
-        if self._model.run_eagerly:
-            raise InputError("a plan needs a graph: compile the model without run_eagerly=True")
+        self._require_graph()
 
         @tf.autograph.experimental.do_not_convert
         def train_step(batch: Any) -> Any:
             return self._train_step(batch)
 
         return tf.function(train_step, reduce_retracing=True, jit_compile=self._compiles_whole())
+
+    def _require_graph(self) -> None:
+        devices.check_strategy(self._model.distribute_strategy)
+        if self._model.run_eagerly:
+            raise InputError("a plan needs a graph: compile the model without run_eagerly=True")
+
+    def _fetches_in_graph(self) -> bool:
+        """Whether Keras's own step has the dataset's open shapes, in place of each batch's."""
+        version = tuple(map(int, keras.__version__.split(".")[:2]))
+        return version < (3, 16) or self._steps_per_execution() > 1
 
     def _require_compiled(self) -> None:
         if not self._is_compiled():
@@ -125,6 +145,9 @@ class RewiredTraining:
 
 class _RewiredTfKeras(RewiredTraining):
     """Where Keras 2 differs."""
+
+    def _fetches_in_graph(self) -> bool:
+        return True
 
     def _compiles_whole(self) -> bool:
         model = self._model
@@ -156,13 +179,8 @@ def _is_tf_keras(model: object) -> bool:
     return "tf_keras" in sys.modules and isinstance(model, sys.modules["tf_keras"].Model)
 
 
-def _varying(batches: Iterator[Any]) -> Any:
-    """The spec of a dataset whose batches may differ in more than their count of rows."""
-    spec = getattr(batches, "element_spec", None)
-    parts = tf.nest.flatten(spec)
-    if all(isinstance(part, tf.TensorSpec) and part.shape.rank for part in parts):
-        return spec if any(None in part.shape.as_list()[1:] for part in parts) else None
-    return None
+def _without_optionals(spec: Any) -> Any:
+    return tf.nest.map_structure(lambda p: None if isinstance(p, tf.OptionalSpec) else p, spec)
 
 
 def _rows_of(replica: Any, batch: Any) -> Any:

@@ -24,8 +24,7 @@ _CALL = re.compile(r"(?:Stateful)?PartitionedCall(?:_\d+)?/")
 _BRANCH = re.compile(r"^(?:body|cond|then|else|branch\d+)/_\d+/")
 _BACKWARD = re.compile(r"(?:^|.*/)(?:gradient_tape|gradients)(?:_\d+)?/")
 _FORWARD_OP = re.compile(r"(?:^|/)[^/]*_grad(?:_\d+)?(?:/.*)?$")
-_SLICE = re.compile(rf"{SLICED}(\d+)(?:_[a-z]+\d+)?")
-_RECOMPUTED = re.compile(rf"(?:{_SLICE.pattern}|{RECOMPUTED}\d+)+(?=/|$)")
+_RECOMPUTED = re.compile(rf"(?:{SLICED}\d+(?:_[a-z]+\d+)?|{RECOMPUTED}\d+)+(?=/|$)")
 _NUMBERED = re.compile(r"(.+)_(\d+)")
 _REPLICA = re.compile(r"(?:^|/)(?:replica|tower)_\d+(?=/|$)")
 _AUTO_CLUSTER = re.compile(r"cluster_\d+(?=_)")
@@ -88,11 +87,6 @@ def split_recomputed(name: str) -> tuple[str, str]:
     """The node that rewiring cloned, and the clone's suffix; or the name and nothing."""
     match = _RECOMPUTED.search(name)
     return (_RECOMPUTED.sub("", name), match[0]) if match else (name, "")
-
-
-def slice_number(name: str) -> int | None:
-    match = _SLICE.search(name)
-    return int(match[1]) if match else None
 
 
 def split_number(scope: str) -> tuple[str, int]:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from memory_probe.errors import BudgetError
 from memory_probe.planning.allocator import Estimate, exact
+from memory_probe.planning.options import Options
 from memory_probe.planning.planner import Planner
 from memory_probe.planning.problem import Problem
 from memory_probe.planning.simulator import Schedule, simulate
@@ -19,28 +20,16 @@ MARGIN = 0.10
 # The plain step takes the executor's own order, which the simulator has missed by this much. Closer
 # to a budget than that, the step is held to a set order, even if nothing is recomputed.
 PLAIN_DOUBT = 0.15
-# A smaller saving than this share of the peak could be lost in the same noise.
-_LEAST_SAVING = 0.05
-# The plain step's order is TensorFlow's own choice, so only a large gain from order is trusted.
-_LEAST_SAVING_BY_ORDER = 0.25
-# Added to the smallest budget named, so that it holds if a few scalars become resident meanwhile.
-_GRACE = 32 * 1024
-_ATTEMPTS = 4  # at a budget, before the lowest schedules are tried. Under XLA each is a compilation
-_UNDERSHOOT = 0.98  # of a corrected aim, so that the next attempt doesn't miss by a hair again
-# Where measuring is slow, the plain step isn't measured for a room this many times smaller than its
-# simulated peak, and the first attempt aims at this share of the room, so that it seldom misses.
-_HOPELESS = 4
-_CAUTIOUS_AIM = 0.8
-_UNCHANGED = "The step runs unchanged: {}."
+UNCHANGED = "The step runs unchanged: {}."
 
 Measure = Callable[[Schedule], Estimate]
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     resident: int = 0
     budget: int | None = None
     sharers: int = 1  # steps like this one that run at once within the budget
-    helping: float = 1  # the share of the room to take, where one more forward pass is enough
+    headroom: float = 0  # the share of the room to leave, where one more forward pass is enough
 
 
 @dataclass(frozen=True)
@@ -68,25 +57,14 @@ class Choice:
         )
         return max(0, extra) / (plain.forward_cost or 1)
 
-    def as_plain(self, reason: str) -> "Choice":
-        return replace(
-            self,
-            schedule=self.plain,
-            predicted=Estimate(self.plain_bytes, self.plain_bytes),
-            kept=self.plain.kept,
-            edits=(),
-            inner_repeats=(),
-            why_plain=_UNCHANGED.format(reason),
-        )
-
 
 def plain_schedule(problem: Problem) -> Schedule:
     return simulate(problem.unordered(), {})
 
 
 def choose(
-    problem: Problem,
-    room: Room = Room(),  # noqa: B008
+    planner: Planner,
+    capacity: Capacity = Capacity(),  # noqa: B008
     keep: frozenset[int] = frozenset(),
     measure: Measure = exact,
     is_slow: bool = False,
@@ -95,11 +73,12 @@ def choose(
     """A choice in which no value of `keep` is recomputed. Its own `kept`, as `keep`, repeats it.
 
     If `measure` `is_slow`, it is used sparingly, and `plain_bytes` is only the simulated peak.
-    `plain` is the step as it was, where `problem` is that of an edited one.
+    `plain` is the step as it was, where the planner's is an edited one.
     """
-    chooser = _Chooser(plain or plain_schedule(problem), room, cache(measure), is_slow)
+    problem, options = planner.problem, planner.options
+    chooser = _Chooser(plain or plain_schedule(problem), capacity, options, cache(measure), is_slow)
     try:
-        choice = chooser.choose(problem, keep)
+        choice = chooser.choose(planner, keep)
     except BudgetError:
         if not keep:
             raise
@@ -108,11 +87,11 @@ def choose(
             problem.makers[value] in choice.schedule.repeats for value in keep
         ):
             return choice
-    choice = chooser.choose(problem.keeping(keep), keep)
+    choice = chooser.choose(Planner(problem.keeping(keep), options), keep)
     while choice.kept != keep and not choice.why_plain:
         keep = choice.kept
         try:
-            choice = chooser.choose(problem.keeping(keep), keep)
+            choice = chooser.choose(Planner(problem.keeping(keep), options), keep)
         except BudgetError:
             break
     return choice
@@ -121,28 +100,28 @@ def choose(
 @dataclass(frozen=True)
 class _Chooser:
     plain: Schedule
-    room: Room
+    capacity: Capacity
+    options: Options
     measure: Measure
     is_slow: bool
 
-    def choose(self, problem: Problem, keep: frozenset[int]) -> Choice:
-        resident, budget, _, helping = self.room
+    def choose(self, planner: Planner, keep: frozenset[int]) -> Choice:
+        resident, budget, _, headroom = self.capacity
         if budget is None:
-            return self._lowest(problem, keep)
+            return self._lowest(planner, keep)
         room = budget - resident
-        hopeless = self.is_slow and self.plain.peak > _HOPELESS * room
+        hopeless = self.is_slow and self.plain.peak > self.options.hopeless * room
         if not hopeless and self._needs(self.plain) <= room:
             return self._leave_plain("it fits the budget as it is", keep)
-        planner = Planner.of(problem)
-        if helping < 1:
-            room = min(room, max(int(room * helping), self._needs(planner.one_pass)))
+        if headroom:
+            room = min(room, max(int(room * (1 - headroom)), self._needs(planner.one_pass)))
         for schedule in self._attempts(planner, room):
             if self._needs(schedule) <= room:
                 return self._rewire(schedule, keep)
         if self._needs(self.plain) <= room:
             return self._leave_plain("it fits the budget as it is", keep)
         needs = min(map(self._needs, (self.plain, planner.one_pass, planner.smallest)))
-        least = resident + needs + _GRACE
+        least = resident + needs + self.options.grace
         raise BudgetError(
             f"the step can't be made to fit in {format_size(budget)}. The smallest budget "
             f"that can be met is {least} bytes ({format_size(least)}): "
@@ -151,38 +130,37 @@ class _Chooser:
             least,
         )
 
-    def _lowest(self, problem: Problem, keep: frozenset[int]) -> Choice:
-        if not any(op.backward for op in problem.ops):
+    def _lowest(self, planner: Planner, keep: frozenset[int]) -> Choice:
+        if not any(op.backward for op in planner.problem.ops):
             return self._leave_plain("it computes no gradients", keep)
-        planner = Planner.of(problem)
         schedule = planner.one_pass
         highest, plain = self.measure(schedule).highest, self.measure(self.plain).usual
-        if highest < plain * (1 - _LEAST_SAVING_BY_ORDER) or (
-            highest < plain * (1 - _LEAST_SAVING)
-            and schedule.peak < planner.in_order.peak * (1 - _LEAST_SAVING)
+        if highest < plain * (1 - self.options.least_saving_by_order) or (
+            highest < plain * (1 - self.options.least_saving)
+            and schedule.peak < planner.in_order.peak * (1 - self.options.least_saving)
         ):
             return self._rewire(schedule, keep)
-        return self._leave_plain(_why_no_saving(planner.in_order), keep)
+        return self._leave_plain(_why_no_saving(planner.in_order, self.options), keep)
 
     def _attempts(self, planner: Planner, room: int) -> Iterator[Schedule]:
         """Schedules for `room`, the cheapest first. Each aims lower by what the last one missed."""
         schedule = planner.in_order
         if self.is_slow:
-            limit = int(min(schedule.peak, room / (1 + MARGIN)) * _CAUTIOUS_AIM)
+            limit = int(min(schedule.peak, room / (1 + MARGIN)) * self.options.cautious_aim)
         else:
             limit = schedule.peak * room // max(1, self._needs(schedule))
-        for _ in range(_ATTEMPTS):
+        for _ in range(self.options.attempts):
             if (found := planner.within(limit)) is None:
                 break
             yield found
-            limit = int(_UNDERSHOOT * found.peak * room / max(1, self._needs(found)))
+            limit = int(self.options.undershoot * found.peak * room / max(1, self._needs(found)))
         yield planner.one_pass
         yield planner.smallest
 
     def _needs(self, schedule: Schedule) -> int:
         doubt = PLAIN_DOUBT if schedule is self.plain and not self.is_slow else 0
         step = self.measure(schedule).for_budget * (1 + MARGIN) * (1 + doubt)
-        return math.ceil(max(step, schedule.problem.floor * (1 + MARGIN)) * self.room.sharers)
+        return math.ceil(max(step, schedule.problem.floor * (1 + MARGIN)) * self.capacity.sharers)
 
     def _rewire(self, schedule: Schedule, keep: frozenset[int]) -> Choice:
         plain_bytes = self.plain.peak if self.is_slow else self.measure(self.plain).usual
@@ -191,17 +169,17 @@ class _Chooser:
 
     def _leave_plain(self, reason: str, keep: frozenset[int]) -> Choice:
         plain, estimate = self.plain, self.measure(self.plain)
-        why = _UNCHANGED.format(reason)
+        why = UNCHANGED.format(reason)
         return Choice(plain, estimate.usual, plain, estimate, keep | plain.kept, why)
 
 
-def _why_no_saving(schedule: Schedule) -> str:
+def _why_no_saving(schedule: Schedule, options: Options) -> str:
     problem = schedule.problem
-    summit = schedule.summit
-    op = problem.ops[schedule.ops[summit]]
+    peak_step = schedule.peak_step
+    op = problem.ops[schedule.ops[peak_step]]
     own = {*op.inputs, *op.outputs}
     shares = {f"what {op.name} ({op.kind}) itself reads and writes": op.scratch}
-    for value in own | {schedule.values[buffer] for buffer in schedule.live_across(summit)}:
+    for value in own | {schedule.values[buffer] for buffer in schedule.live_across(peak_step)}:
         maker = problem.ops[problem.makers[value]]
         if not (maker.recomputable or maker.backward):
             holder = f"outputs of {maker.kind} ops that are kept, or can't be run again"
@@ -214,6 +192,6 @@ def _why_no_saving(schedule: Schedule) -> str:
         shares[holder] = shares.get(holder, 0) + problem.sizes[value]
     largest = max(shares, key=lambda holder: shares[holder])
     return (
-        f"recomputing would save less than {_LEAST_SAVING:.0%} of its peak. The largest part of "
-        f"that, {format_size(shares[largest])}, is {largest}"
+        f"recomputing would save less than {options.least_saving:.0%} of its peak. The largest "
+        f"part of that, {format_size(shares[largest])}, is {largest}"
     )

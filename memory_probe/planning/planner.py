@@ -3,65 +3,48 @@
 import math
 from functools import cached_property
 
+from memory_probe.planning.options import Options
 from memory_probe.planning.problem import Problem
 from memory_probe.planning.search import Search
-from memory_probe.planning.segments import Hill
+from memory_probe.planning.segments import Ascent
 from memory_probe.planning.simulator import Schedule
-
-_MAX_LEVELS = 8  # of segments within segments: each costs up to one more forward pass
-# Levels tried for a limit, the cheapest first. A fraction is one more level for part of the step.
-_LEVELS = (1, 1.15, 1.3, 1.6, *range(2, _MAX_LEVELS + 1))
-_MAX_HILLS = 64  # peaks cut in one outline: a step has about one for each backward pass
-_EFFORT = 60_000  # simulated steps for one phase of the search, which then takes under a second
-
-# Memory against time, where there is no budget. Each is a multiple of the peak so far.
-_NEARLY_AS_LOW = 1.01  # the last percent of memory is seldom worth its time
-_WORTH_A_SECOND_TRY = 0.97  # a smaller gain would be lost in the allocator's noise
-_MOST_SPENT_ON_TIME = 1.1  # spent where each percent of it saves half a percent of time
-
-# The estimate behind the segments is rough, so limits above its own lowest are tried too.
-_OUTLINE_PERCENTS = (100, 103, 108, 116, 135, 170)
-_OUTLINE_CORRECTIONS = 3  # its error hardly changes with the aim, so a few settle it
-_CLOSE_ENOUGH = 1.02  # over the limit: the local search removes this much cheaply
-_FAR_OFF = 1.25  # over the limit: a hill that can't reach it is still cut as low as it goes
-_SHAVING_STRIDES = (0.8, 0.9, 0.97)  # long ones first, since each stride costs a simulation
 
 
 class Planner:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self._search = Search(problem)
-        self.in_order = self._search.simulate({})
-        self._hill = Hill(self.in_order)
+    """The schedules of one problem, each searched for once."""
 
-    @classmethod
-    def of(cls, problem: Problem) -> "Planner":
-        """One for each problem, so that its schedules are searched for once."""
-        if "_planner" not in vars(problem):
-            vars(problem)["_planner"] = cls(problem)
-        planner: Planner = vars(problem)["_planner"]
-        return planner
+    def __init__(self, problem: Problem, options: Options = Options()) -> None:  # noqa: B008
+        self.problem, self.options = problem, options
+        self._search = Search(problem, options)
+
+    @cached_property
+    def in_order(self) -> Schedule:
+        return self._search.simulate({})
+
+    @cached_property
+    def _ascent(self) -> Ascent:
+        return Ascent(self.in_order)
 
     @cached_property
     def one_pass(self) -> Schedule:
         """The lowest peak for at most one more forward pass, give or take a good trade for time."""
-        allowance = self._problem.forward_cost
+        allowance = self.problem.forward_cost
         first = self._shaved(self._lowest_outline(1, allowance), allowance)
-        first = self._cheapest([first], int(_NEARLY_AS_LOW * first.peak))
+        first = self._cheapest([first], int(self.options.nearly_as_low * first.peak))
         # That has freed some of the allowance. It is spent again, if it buys more than it costs.
-        limit = int(_WORTH_A_SECOND_TRY * first.peak)
-        self._search.allow(_EFFORT // 2)
+        limit = int(self.options.worth_a_second_try * first.peak)
+        self._search.allow(self.options.effort // 2)
         second = self._search.shave(first, limit, allowance)
-        plain_cost = sum(op.cost for op in self._problem.ops)
+        plain_cost = sum(op.cost for op in self.problem.ops)
         best = min(first, second, key=lambda s: s.peak * (plain_cost + s.extra_cost))
         lowest = best if second.peak <= limit else first
-        faster = self._cheapest([first], int(_MOST_SPENT_ON_TIME * lowest.peak))
+        faster = self._cheapest([first], int(self.options.most_spent_on_time * lowest.peak))
         return min(lowest, faster, key=lambda s: s.peak * (plain_cost + s.extra_cost) ** 2)
 
     @cached_property
     def smallest(self) -> Schedule:
         """The lowest peak at any cost."""
-        starts = self.one_pass, self._lowest_outline(_MAX_LEVELS, math.inf)
+        starts = self.one_pass, self._lowest_outline(self.options.levels[-1], math.inf)
         best = min((self._shaved(start, math.inf) for start in starts), key=_by_peak)
         return self._cheapest([best], best.peak)
 
@@ -70,10 +53,10 @@ class Planner:
         if self.in_order.peak <= limit:
             return self.in_order
         search = self._search
-        search.allow(_EFFORT)
+        search.allow(self.options.effort)
         starts = [search.shave(start, limit, math.inf) for start in (self.one_pass, self.in_order)]
-        for levels in _LEVELS:
-            search.allow(_EFFORT)
+        for levels in self.options.levels:
+            search.allow(self.options.effort)
             outline = self._outline(limit, levels)
             starts.append(search.shave(outline, limit, math.inf))
             if outline.peak <= limit or self.one_pass.peak <= limit:
@@ -87,24 +70,24 @@ class Planner:
         search = self._search
         results = []
         for start in starts:
-            search.allow(_EFFORT // len(starts))
+            search.allow(self.options.effort // len(starts))
             filled = search.fill(start, limit)
             results.append(search.trade(filled, limit))
         return min(results, key=lambda schedule: (schedule.extra_cost, schedule.peak))
 
     def _lowest_outline(self, levels: float, max_cost: float) -> Schedule:
-        floor = self._hill.lowest_limit(levels)
+        floor = self._ascent.lowest_limit(levels, self.options.resolution)
         best = self.in_order
-        for percent in _OUTLINE_PERCENTS:
+        for percent in self.options.outline_percents:
             limit = floor * percent // 100
             if best.peak > limit:
-                best = min(best, self._level_hills(limit, levels, max_cost), key=_by_peak)
+                best = min(best, self._cut_peaks(limit, levels, max_cost), key=_by_peak)
         return best
 
     def _shaved(self, best: Schedule, max_cost: float) -> Schedule:
         search = self._search
-        for fraction in _SHAVING_STRIDES:
-            search.allow(_EFFORT // 2)
+        for fraction in self.options.strides:
+            search.allow(self.options.effort // 2)
             while not search.spent:
                 lower = search.shave(best, int(best.peak * fraction), max_cost)
                 if lower is best:
@@ -116,33 +99,34 @@ class Planner:
         """Segments for `limit`, aimed lower by as much as the estimate turns out to be off."""
         aim = limit
         best = self.in_order
-        for _ in range(_OUTLINE_CORRECTIONS):
-            schedule = self._level_hills(aim, levels, math.inf, enough=limit)
+        for _ in range(self.options.outline_corrections):
+            schedule = self._cut_peaks(aim, levels, math.inf, enough=limit)
             best = min(best, schedule, key=_by_peak)
             if schedule.peak <= limit or schedule is self.in_order:
                 break
             aim -= schedule.peak - limit
         return best
 
-    def _level_hills(self, limit: int, levels: float, max_cost: float, enough: int = 0) -> Schedule:
+    def _cut_peaks(self, limit: int, levels: float, max_cost: float, enough: int = 0) -> Schedule:
         """Cuts one peak after another: a step with several backward passes has several."""
         schedule = best = self.in_order
-        hill = self._hill
+        ascent = self._ascent
         seen: set[int] = set()
-        while hill.time not in seen and len(seen) < _MAX_HILLS:
-            seen.add(hill.time)
-            drops = hill.cut(limit, levels)
-            if drops is None and schedule is not self.in_order and schedule.peak > _FAR_OFF * limit:
-                drops = hill.cut(hill.lowest_limit(levels), levels)
+        while ascent.time not in seen and len(seen) < self.options.most_peaks:
+            seen.add(ascent.time)
+            drops = ascent.cut(limit, levels)
+            is_far_off = schedule.peak > self.options.far_off * limit
+            if drops is None and schedule is not self.in_order and is_far_off:
+                drops = ascent.cut(ascent.lowest_limit(levels, self.options.resolution), levels)
             if drops is None:
                 break
             schedule = self._search.simulate(drops)
             if schedule.extra_cost > max_cost:
                 break
             best = min(best, schedule, key=_by_peak)
-            if schedule.peak <= max(enough, limit * _CLOSE_ENOUGH):
+            if schedule.peak <= max(enough, limit * self.options.close_enough):
                 break
-            hill = Hill(schedule)
+            ascent = Ascent(schedule)
         return best
 
 

@@ -5,13 +5,10 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from memory_probe.planning.options import Options
 from memory_probe.planning.problem import Problem
 from memory_probe.planning.simulator import Drops, Schedule, dropping, simulate
 
-_DROPS_TRIED = 6  # one by one, the cheapest first: if these don't help, dearer ones seldom do
-_LONGEST_CHAIN = 32  # of values made again for one drop: longer runs are the segments' business
-_SIMULATION_OVERHEAD = 30  # the fixed cost of a simulation, in steps
-_ROUNDS_ALWAYS_FILLED = 2  # even with no effort left, since they take most of the gain
 
 
 class _Keep(NamedTuple):
@@ -37,13 +34,14 @@ class _Drop(NamedTuple):
 class Search:
     """Effort is counted in simulated steps, not seconds, so that a plan is reproducible."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, options: Options) -> None:
         self.problem = problem
+        self._options = options
         self._effort = 0
 
     def simulate(self, drops: Drops) -> Schedule:
         schedule = simulate(self.problem, drops)
-        self._effort -= len(schedule.ops) + _SIMULATION_OVERHEAD
+        self._effort -= len(schedule.ops) + self._options.simulation_overhead
         return schedule
 
     def allow(self, steps: int) -> None:
@@ -58,7 +56,7 @@ class Search:
         refused = {leave}
         for round_ in itertools.count():
             keeps = _keeps_that_fit(schedule, limit, refused)
-            if not keeps or (round_ >= _ROUNDS_ALWAYS_FILLED and self.spent):
+            if not keeps or (round_ >= self._options.rounds_always_filled and self.spent):
                 break
             while keeps:
                 trial = self.simulate(_keeping(schedule, keeps))
@@ -75,7 +73,7 @@ class Search:
         best = schedule
         while schedule.peak > limit and not self.spent:
             excess = schedule.excess(limit)
-            for drops in _attempts(schedule, limit, leave):
+            for drops in _attempts(schedule, limit, leave, self._options):
                 trial = self.simulate(drops)
                 if trial.extra_cost <= max_cost and trial.excess(limit) < excess:
                     schedule = trial
@@ -104,7 +102,7 @@ class Search:
             trial = self.simulate(_keeping(schedule, [keep]))
             trial = self.shave(trial, limit, float("inf"), leave=keep.value)
             yield self.fill(trial, limit) if trial.peak <= limit else trial
-        for drop in _drops_at_peak(schedule, 0, leave=-1):
+        for drop in _drops_at_peak(schedule, 0, -1, self._options):
             trial = self.simulate(_dropping(schedule, [drop]))
             if trial.peak <= limit:
                 trial = self.fill(self.fill(trial, limit, leave=drop.values[0]), limit)
@@ -171,9 +169,9 @@ def _keeping(schedule: Schedule, keeps: list[_Keep]) -> Drops:
     return drops
 
 
-def _attempts(schedule: Schedule, limit: int, leave: int) -> Iterator[Drops]:
+def _attempts(schedule: Schedule, limit: int, leave: int, options: Options) -> Iterator[Drops]:
     """Enough of the cheapest drops to reach `limit`, then fewer, then each on its own."""
-    drops = _drops_at_peak(schedule, limit, leave)
+    drops = _drops_at_peak(schedule, limit, leave, options)
     batch: list[_Drop] = []
     taken: set[int] = set()
     needed = schedule.peak - limit
@@ -185,24 +183,24 @@ def _attempts(schedule: Schedule, limit: int, leave: int) -> Iterator[Drops]:
     while len(batch) > 1:
         yield _dropping(schedule, batch)
         batch = batch[: len(batch) // 2]
-    for drop in drops[:_DROPS_TRIED]:
+    for drop in drops[:options.drops_tried]:
         yield _dropping(schedule, [drop])
 
 
 def _dropping(schedule: Schedule, drops: list[_Drop]) -> Drops:
-    time = schedule.times[schedule.summit] + 1
+    time = schedule.times[schedule.peak_step] + 1
     return dropping(schedule.drops, [(value, time) for drop in drops for value in drop.values])
 
 
-def _drops_at_peak(schedule: Schedule, limit: int, leave: int) -> list[_Drop]:
+def _drops_at_peak(schedule: Schedule, limit: int, leave: int, options: Options) -> list[_Drop]:
     """The ways to free a value at the peak, the cheapest first."""
-    problem, summit = schedule.problem, schedule.summit
-    across = schedule.live_across(summit)
+    problem, peak_step = schedule.problem, schedule.peak_step
+    across = schedule.live_across(peak_step)
     held = {schedule.values[buffer] for buffer in across}
-    until = bisect_right(schedule.times, schedule.times[summit])
-    busy = {buffer for buffers in schedule.reads[summit:until] for buffer in buffers}
+    until = bisect_right(schedule.times, schedule.times[peak_step])
+    busy = {buffer for buffers in schedule.reads[peak_step:until] for buffer in buffers}
     needed = max(1, schedule.peak - limit)
-    options = []
+    drops = []
     for buffer in across:
         value = schedule.values[buffer]
         if buffer in busy or value == leave or not problem.droppable[value]:
@@ -216,14 +214,14 @@ def _drops_at_peak(schedule: Schedule, limit: int, leave: int) -> list[_Drop]:
             for source in op.inputs:
                 if source in held or source in group:
                     continue
-                if problem.droppable[source] and len(group) < _LONGEST_CHAIN:
+                if problem.droppable[source] and len(group) < options.longest_chain:
                     group.append(source)
                 else:
                     gain -= problem.sizes[source]
         if gain > 0:
-            options.append(_Drop(cost / min(gain, needed), group, gain))
+            drops.append(_Drop(cost / min(gain, needed), group, gain))
         op = problem.ops[problem.makers[value]]
         gain = problem.sizes[value] - sum(problem.sizes[v] for v in op.inputs if v not in held)
         if gain > 0 and len(group) > 1:
-            options.append(_Drop(op.cost / min(gain, needed), [value], gain))
-    return sorted(options)
+            drops.append(_Drop(op.cost / min(gain, needed), [value], gain))
+    return sorted(drops)

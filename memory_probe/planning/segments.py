@@ -13,7 +13,6 @@ import numpy as np
 
 from memory_probe.planning.simulator import Drops, Schedule, dropping
 
-_RESOLUTION = 400  # limits are told apart to one part in this many: the estimate is no finer
 
 
 class Segment(NamedTuple):
@@ -22,18 +21,18 @@ class Segment(NamedTuple):
     parts: list["Segment"]  # recomputed once more; the rest of the segment, after them, is not
 
 
-class Hill:
-    """The climb to a schedule's peak. Positions count the ops behind what is saved there."""
+class Ascent:
+    """The way up to a schedule's peak. Positions count the ops behind what is saved there."""
 
     def __init__(self, schedule: Schedule) -> None:
         problem = schedule.problem
         self._schedule = schedule
-        summit = schedule.summit
-        self.time = schedule.times[summit]
+        peak_step = schedule.peak_step
+        self.time = schedule.times[peak_step]
         self._droppable = droppable = _worth_dropping(schedule)
         self._saved = {
             schedule.values[buffer]: schedule.last_read[buffer]
-            for buffer in schedule.live_across(summit)
+            for buffer in schedule.live_across(peak_step)
             if droppable[schedule.values[buffer]]
             and schedule.times[schedule.last_read[buffer]] > self.time
         }
@@ -66,7 +65,7 @@ class Hill:
 
         # The most that is live while the backward pass deals with each position.
         self._height = np.zeros(self.length, np.int64)
-        done = summit
+        done = peak_step
         for position in reversed(range(self.length)):
             outputs = problem.ops[self._ops[position]].outputs
             until = max(self._saved.get(value, -1) for value in outputs) + 1
@@ -75,9 +74,9 @@ class Hill:
                 done = until
 
     def cut(self, limit: int, levels: float) -> Drops | None:
-        """Drops that should bring the hill under `limit`, rerunning ops up to `levels` times.
+        """Drops that should bring the ascent under `limit`, rerunning ops up to `levels` times.
 
-        A fraction of a level allows one run more in that share of the hill, at its foot.
+        A fraction of a level allows one run more in that share of the ascent, at its foot.
         """
         whole = self._longest(0, 0, limit, levels)
         if whole.end < self.length:
@@ -86,10 +85,10 @@ class Hill:
         self._drop_parts(whole.parts, self.length, additions)
         return dropping(self._schedule.drops, additions)
 
-    def lowest_limit(self, levels: float) -> int:
+    def lowest_limit(self, levels: float, resolution: int) -> int:
         """The lowest limit, within a fraction of a percent, that `cut` accepts."""
         low, high = 0, self._schedule.peak
-        while high - low > max(1, high // _RESOLUTION):
+        while high - low > max(1, high // resolution):
             middle = (low + high) // 2
             if self._longest(0, 0, middle, levels).end == self.length:
                 high = middle

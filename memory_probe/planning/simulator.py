@@ -40,7 +40,7 @@ class Schedule:
         return int(self.live.max(initial=0))
 
     @cached_property
-    def summit(self) -> int:
+    def peak_step(self) -> int:
         """The first step at the peak."""
         return int(self.live.argmax())
 

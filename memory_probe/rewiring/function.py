@@ -1,21 +1,18 @@
 """rewire(): a tf.function that recomputes forward tensors instead of holding them."""
 
-import contextlib
 import functools
-import inspect
-import threading
-import warnings
+import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from memory_probe.errors import InputError, MemoryProbeWarning
-from memory_probe.planning.plan import Plan
-from memory_probe.rewiring import devices, xla
-from memory_probe.rewiring.patterns import Pattern
-from memory_probe.rewiring.request import Request
-from memory_probe.rewiring.variants import Variants
+from memory_probe.errors import InputError
+from memory_probe.report.plan import Plan
+from memory_probe.rewiring.dispatch import Dispatcher, is_tracing
+from memory_probe.rewiring.request import Pattern, Request
+from memory_probe.runtime import internals
 
 
 def rewire(
@@ -25,6 +22,7 @@ def rewire(
     keep: Pattern | Iterable[Pattern] | None = None,
     jit_compile: bool | None = None,
     input_signature: Sequence[Any] | None = None,
+    **options: Any,
 ) -> Any:
     """Use in place of `tf.function` on a function that computes gradients, to lower its peak.
 
@@ -35,110 +33,112 @@ def rewire(
             takes it from the device's limit. With no budget, the peak is made as low as about one
             more forward pass allows.
         keep: names or patterns of tensors that are never to be recomputed.
-        jit_compile: as in `tf.function`.
-        input_signature: as in `tf.function`.
+        jit_compile, input_signature, and any other option: as in `tf.function`.
 
     The result raises `BudgetError`, before it runs anything, if the budget can't be met.
     """
-    make = functools.partial(
-        RewiredFunction,
-        request=Request.of(budget, keep),
-        jit_compile=jit_compile,
-        input_signature=input_signature,
-    )
+    request = Request.of(budget, keep)
+    options.update(jit_compile=jit_compile, input_signature=input_signature)
+
+    def make(fn: Callable[..., Any]) -> RewiredFunction:
+        if not callable(fn):
+            raise InputError(f"rewire() takes the function of a training step, not {fn!r}")
+        if not isinstance(fn, internals.Function) or any(v is not None for v in options.values()):
+            fn = tf.function(fn, **options)
+        return RewiredFunction(fn, request)
+
     return make if fn is None else make(fn)
 
 
-class RewiredFunction:
-    """What `rewire` returns. Call it as the function itself, or ask for its `plan`."""
+class RewiredFunction(internals.Function):
+    """What `rewire` returns: a tf.function, which also has a `plan`.
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        request: Request,
-        jit_compile: bool | None,
-        input_signature: Sequence[Any] | None,
-    ) -> None:
-        if not callable(fn):
-            raise InputError(f"rewire() takes the function of a training step, not {fn!r}")
-        functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
-        self._request = request
-        self._options = {"jit_compile": jit_compile, "input_signature": input_signature}
-        self._plain: Any = fn
-        is_traced = isinstance(fn, tf.types.experimental.PolymorphicFunction)
-        if not is_traced or jit_compile is not None or input_signature is not None:
-            self._plain = tf.function(fn, **self._options)
-        self._signature = inspect.signature(self._plain.python_function)
-        self._variants = Variants(request)
-        self._across: dict[Any, RewiredFunction] = {}
-        self._lock = threading.RLock()
-        self._attribute = f"_rewired_{id(self)}"
+    It shares the plain function's state, so TensorFlow traces, saves and distributes it as that.
+    """
+
+    __slots__ = ("_creation", "_dispatcher", "_methods", "_plain")
+
+    def __init__(self, plain: Any, request: Request) -> None:
+        self.__dict__ = plain.__dict__
+        self._plain: Any = getattr(plain, "_plain", plain)
+        self._dispatcher = Dispatcher(request)
+        self._methods: dict[int, RewiredFunction] = {}
+        self._creation: Any = None  # a trace that has yet to make the variables, from its batch
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if tf.config.functions_run_eagerly():
-            _warn("The step runs unchanged, because tf.config.run_functions_eagerly is on.")
-            return self._plain(*args, **kwargs)
-        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
-            return tf.distribute.get_replica_context().merge_call(self._on_replicas, (args, kwargs))
-        concrete, arguments = self._trace(args, kwargs)
-        # A budget has room for one call, so threads take turns.
-        with contextlib.nullcontext() if self._request.budget is None else self._lock:
-            with self._lock:
-                variant = self._variants.for_call(concrete, arguments)
-                is_first, variant.has_run = not variant.has_run, True
-                while self._variants.warnings:
-                    _warn(self._variants.warnings.pop(0))
-            if variant.function is not None:
-                try:
-                    return concrete.function_type.pack_output(variant.function(*arguments))
-                except tf.errors.OpError as error:
-                    is_untried = is_first and variant.compiler and self._request.budget is None
-                    if not (is_untried and xla.came_before_running(error)):
-                        raise
-                    reason = xla.refusal(error.message)
-                results = self._plain(*args, **kwargs)  # raises, if the fault is the step's own
-                variant.fall_back(reason)
-                _warn(variant.choices[0].why_plain)
-                return results
-            return self._plain(*args, **kwargs)
+        if self._plain._run_functions_eagerly:
+            step = functools.partial(self._plain, *args, **kwargs)
+            return self._dispatcher.fallback.run(step, "tf.config.run_functions_eagerly is on")
+        if self._plain._run_functions_eagerly != tf.config.functions_run_eagerly():
+            return self._call(*args, **kwargs)  # a loaded function has no Python to run
+        return super().__call__(*args, **kwargs)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a call with these arguments follows. The step is traced, but not run."""
+        return self._dispatcher.plan(*self._trace(args, kwargs))
+
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
+        return _RewiredConcrete(self._concrete(args, kwargs), self._dispatcher)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         concrete, arguments = self._trace(args, kwargs)
-        with self._lock:
-            return self._variants.for_plan(concrete, arguments).plan(arguments)
+        result = self._dispatcher.call(concrete, arguments, concrete.captured_inputs)
+        self._creation = None
+        return result
 
-    def _on_replicas(self, strategy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Replicas meet in an all-reduce, so `strategy.run(step)` is rewired as one graph."""
-        if strategy not in self._across:
-            step = self._plain if self._options["jit_compile"] else self._plain.python_function
-            run = tf.function(
-                lambda args, kwargs: strategy.run(step, args, kwargs),
-                reduce_retracing=self._plain.input_signature is not None,
-            )
-            self._across[strategy] = RewiredFunction(run, self._request, None, None)
-        return self._across[strategy](args, kwargs)
+    def _trace(self, args: Any, kwargs: Any) -> tuple[Any, list[tf.Tensor]]:
+        bound = internals.canonicalize_function_inputs(
+            args, kwargs, self._function_type, self._default_values, self._is_pure
+        )
+        try:
+            concrete = self._creation or self._concrete(bound.args, bound.kwargs)
+        except internals.UnliftableError:
+            concrete = self._creation = self._concrete_variable_creation_fn
+        kind = concrete.function_type
+        return concrete, kind.unpack_inputs(kind.bind(*bound.args, **bound.kwargs))
 
-    def __get__(self, instance: object, owner: type | None = None) -> "RewiredFunction":
+    def _concrete(self, args: Any, kwargs: Any) -> Any:
+        outside = is_tracing.set(True)
+        try:
+            return self._plain.get_concrete_function(*args, **kwargs)
+        finally:
+            is_tracing.reset(outside)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, each instance has traces and plans of its own."""
         if instance is None:
             return self
-        if self._attribute not in vars(instance):
-            method = self._fn.__get__(instance, owner)
-            bound = RewiredFunction(method, self._request, **self._options)  # type: ignore[arg-type]
-            vars(instance)[self._attribute] = bound
-        return vars(instance)[self._attribute]  # type: ignore[no-any-return]
+        if isinstance(instance, tf.__internal__.CompositeTensor) and instance._type_spec:
+            return types.MethodType(self, instance)  # it is traced as an argument
+        if id(instance) not in self._methods:
+            method = internals.class_method_to_instance_method(self._plain, instance)
+            self._methods[id(instance)] = RewiredFunction(method, self._dispatcher.request)
+            weakref.finalize(instance, self._methods.pop, id(instance), None)
+        return self._methods[id(instance)]
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[tf.Tensor]]:
-        devices.check_strategy(tf.distribute.get_strategy())
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        concrete = self._plain.get_concrete_function(*bound.args, **bound.kwargs)
-        kind = concrete.function_type
-        return concrete, kind.unpack_inputs(kind.bind_with_defaults(bound.args, bound.kwargs, {}))
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return RewiredFunction, (self._plain, self._dispatcher.request)
+
+    def _clone(self, python_function: Callable[..., Any]) -> "RewiredFunction":
+        """`strategy.run` puts all replicas in one function so, since they meet in an all-reduce."""
+        clone = self._plain._clone(python_function)
+        if self.input_signature is not None:  # which describes one replica's arguments
+            clone = tf.function(python_function, reduce_retracing=True)
+        return RewiredFunction(clone, self._dispatcher.request)
+
+    def _list_all_concrete_functions_for_serialization(self) -> Any:
+        return self._plain._list_all_concrete_functions_for_serialization()
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, MemoryProbeWarning, stacklevel=4)
+class _RewiredConcrete(internals.ConcreteFunction):
+    """One trace, whose calls follow plans."""
+
+    __slots__ = ("_dispatcher", "_plain")
+
+    def __init__(self, plain: Any, dispatcher: Dispatcher) -> None:
+        self.__dict__ = plain.__dict__
+        self._plain, self._dispatcher = plain, dispatcher
+
+    def _call_flat(self, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        return self._dispatcher.call(self._plain, tensor_inputs, captured_inputs)

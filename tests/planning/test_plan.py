@@ -4,7 +4,7 @@ import pytest
 
 from memory_probe.errors import InputError
 from memory_probe.planning.choice import Room, choose
-from memory_probe.planning.plan import Plan
+from memory_probe.report.plan import Plan
 from memory_probe.units import format_size
 from tests.planning.problems import chain, in_a_row
 

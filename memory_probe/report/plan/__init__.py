@@ -1,0 +1,60 @@
+"""What the planner decided, as users see it."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from memory_probe.files import StrPath
+from memory_probe.report.plan import describing, drawing
+from memory_probe.planning.choice import Choice
+from memory_probe.planning.simulator import Schedule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The peaks and the budget are totals for the device: they include `resident_bytes`."""
+
+    resident_bytes: int
+    plain_peak_bytes: int
+    predicted_peak_bytes: int
+    budget_bytes: int | None
+    kept: tuple[str, ...]  # tensors held from the forward pass for the backward pass
+    recomputed: tuple[str, ...]  # ops that run more than once
+    extra_forward_passes: float  # the estimated cost of that
+    notes: tuple[str, ...]
+    _choice: Choice = field(compare=False)
+
+    @classmethod
+    def of(cls, choice: Choice, resident: int, budget: int | None, notes: list[str]) -> "Plan":
+        schedule: Schedule = choice.schedule
+        problem = schedule.problem
+        return cls(
+            resident,
+            resident + choice.plain_bytes,
+            resident + choice.predicted.usual,
+            budget,
+            tuple(problem.names[value] for value in sorted(choice.kept)),
+            (*choice.inner_repeats, *(problem.ops[op].name for op in schedule.repeats)),
+            choice.extra_passes,
+            (*([choice.why_plain] if choice.why_plain else []), *choice.edits, *notes),
+            choice,
+        )
+
+    def describe(self, *, ops: bool = False) -> str:
+        """The peaks, and what is kept and recomputed. With `ops`, every op in order as well."""
+        return describing.describe(
+            self._choice, self.resident_bytes, self.budget_bytes, self.notes, ops
+        )
+
+    def plot(self, path: StrPath | None = None) -> "Figure":
+        """Memory through the step, plain and rewired. It is also saved to `path`, if given."""
+        return drawing.plot(self._choice, self.resident_bytes, self.budget_bytes, path)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language, with the recomputed ops and kept tensors marked."""
+        return drawing.dot(self._choice)
+
+    def __repr__(self) -> str:
+        return self.describe()

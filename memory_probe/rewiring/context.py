@@ -1,0 +1,19 @@
+"""All that a pass is given beside its graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from memory_probe.planning.options import Options
+from memory_probe.planning.simulator import Schedule
+from memory_probe.rewiring.costs.model import Candidate, CostModel
+
+
+@dataclass(frozen=True)
+class Context:
+    options: Options
+    costs: CostModel  # for this call's shapes
+    for_a_gpu: bool
+    stream: str  # names the trace's random streams. Empty in another function, which has its own
+    fits: bool = False  # whether a graph that is edited less would already do
+    scheduled: Candidate | None = None
+    schedules: Sequence[Schedule] = ()  # of that candidate, one for each device

@@ -1,0 +1,70 @@
+"""XLA fuses ops and lays out their memory itself, so its own figure replaces the simulator's."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from memory_probe.planning.simulator import Schedule
+from memory_probe.rewiring.costs.model import Candidate
+from memory_probe.runtime.internals import eager_context, hlo_pb2
+from memory_probe.terminal import printable
+
+NOTE = (
+    "The peaks are XLA's own, for the compiled step. Sizes and curves by op are from before it "
+    "fuses them."
+)
+
+
+class Compiler:
+    """What XLA allocates for one call. It compiles each schedule once, and runs nothing."""
+
+    def __init__(
+        self, concrete: Any, device: str, emit: Callable[[Candidate, list[Schedule], Any], Any]
+    ) -> None:
+        """`emit` makes the function of a schedule, for the arguments that it is given."""
+        self._concrete, self._device, self._emit = concrete, device, emit
+        self._bytes: dict[Schedule | None, int] = {}
+        self.refusals: list[str] = []  # the first alone
+
+    def plain(self, arguments: Sequence[tf.Tensor]) -> int:
+        """Raises XLA's own error, if the step can't be compiled as it is."""
+        if None not in self._bytes:
+            self._bytes[None] = self._compile(self._concrete, arguments, "plain")
+        return self._bytes[None]
+
+    def measure(self, candidate: Candidate, schedule: Schedule, arguments: Sequence[tf.Tensor]) -> int:
+        if not candidate.graph.edits and not schedule.repeats:  # XLA picks its own order
+            return self.plain(arguments)
+        if schedule not in self._bytes:
+            function = self._emit(candidate, [schedule], arguments)
+            try:
+                self._bytes[schedule] = self._compile(function, arguments, "rewired")
+            except ValueError as error:
+                self._bytes[schedule] = self.plain(arguments)
+                reason = str(error).strip().partition("\n")[0]
+                self.refusals = self.refusals or [f"XLA can't compile the rewired step: {reason}"]
+        return self._bytes[schedule]
+
+    def _compile(self, function: Any, arguments: Sequence[tf.Tensor], kind: str) -> int:
+        # A line, not a bar: this can take minutes, and a job's log should say why.
+        name = printable(function.graph.name)
+        print(f"memory_probe: planning {name}: XLA is compiling a {kind} step", file=sys.stderr)
+        with tf.device(self._device):
+            device = tf.add(0.0, 0.0).device
+        text = eager_context().get_compiler_ir(
+            device_name=device,
+            platform_name=None,
+            function_name=function.name,
+            flat_args=list(arguments),
+            captured_inputs=function.captured_inputs,
+            stage="optimized_hlo_proto_serialized",
+        )
+        return sum(
+            block.size
+            for block in hlo_pb2.HloProto.FromString(text).buffer_assignment.buffer_allocations
+            if not (
+                block.is_entry_computation_parameter or block.is_constant or block.is_thread_local
+            )
+        )

@@ -1,0 +1,1 @@
+"""From a schedule to a graph that follows it."""

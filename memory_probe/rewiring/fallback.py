@@ -1,0 +1,46 @@
+"""Running a step that can't be rewired, and telling the user so, once."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from memory_probe.errors import BudgetError, MemoryProbeWarning
+from memory_probe.planning.choice import UNCHANGED
+from memory_probe.rewiring.costs import devices
+from memory_probe.rewiring.request import Request
+from memory_probe.runtime.capture.stacks import frames
+from memory_probe.units import format_size
+
+
+class Fallback:
+    def __init__(self, request: Request) -> None:
+        self._budget = None if request.budget == "auto" else request.budget
+        self._said: set[str] = set()
+
+    def warn(self, sentences: Iterable[str]) -> None:
+        if new := [sentence for sentence in dict.fromkeys(sentences) if sentence not in self._said]:
+            self._said.update(new)
+            packages = [f.f_globals.get("__package__") or "" for f in frames(sys._getframe())]
+            ours = ("memory_probe", "tensorflow", "keras", "tf_keras")
+            level = next((n for n, p in enumerate(packages, 1) if p.split(".")[0] not in ours), 1)
+            warnings.warn(" ".join(new), MemoryProbeWarning, stacklevel=level)
+
+    def run(self, step: Callable[[], Any], reason: str) -> Any:
+        """With no plan to go by, only measuring tells whether a budget is kept."""
+        why = UNCHANGED.format(reason)
+        if self._budget is not None and not tf.executing_eagerly():
+            raise BudgetError(f"inside a tf.function, the budget can't be checked. {why}")
+        self.warn([why])
+        if self._budget is None:
+            return step()
+        result, use = devices.measured(devices.default(), step)
+        if use.peak_bytes > self._budget:
+            raise BudgetError(
+                f"this call has run, and took {format_size(use.peak_bytes)} against a budget of "
+                f"{format_size(self._budget)}. {why}",
+                use.peak_bytes,
+            )
+        return result

@@ -1,0 +1,1 @@
+"""The graph that passes edit, and what checks their edits."""

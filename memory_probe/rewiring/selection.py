@@ -1,0 +1,179 @@
+"""Picks, for one call, the candidate graph and the schedules that serve it best."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from memory_probe.errors import BudgetError
+from memory_probe.planning.allocator import Estimate, exact
+from memory_probe.planning.choice import Capacity, Choice, choose, plain_schedule
+from memory_probe.planning.planner import Planner
+from memory_probe.planning.simulator import Schedule
+from memory_probe.rewiring.costs import devices, xla
+from memory_probe.rewiring.costs.cudnn import Trials
+from memory_probe.rewiring.costs.model import Candidate
+from memory_probe.rewiring.executable import Executable, PoolUsage
+from memory_probe.rewiring.passes.slices import stretches_to_slice
+from memory_probe.rewiring.pipeline import Stage
+from memory_probe.rewiring.request import Request, RequestError, matching_values
+from memory_probe.rewiring.traced import Arguments, Traced
+from memory_probe.units import format_size
+
+# Of the free memory, what budget="auto" leaves for the holes between blocks.
+_HOLES = 0.2
+NOT_SLICED = (
+    "Very large tensors aren't sliced, because the batches' shapes vary and each would need a plan "
+    "of its own. Pad them to one shape, or give a budget."
+)
+
+
+class Selector:
+    def __init__(
+        self, traced: Traced, arguments: Arguments, request: Request, trials: Trials | None = None
+    ) -> None:
+        self._traced, self._arguments, self._request = traced, arguments, request
+        self._options = request.options
+        devices.check_strategy(tf.distribute.get_strategy())
+        self._context = context = traced.context(arguments, trials)
+        traced.join_streams(context)
+        if request.budget is not None:
+            if not context.costs.knows_shapes:
+                raise RequestError(
+                    "a budget needs the arguments' shapes, and inside this tf.function they are "
+                    f"{', '.join(str(a.shape) for a in arguments)}. Call the rewired step from "
+                    "Python, or batch with drop_remainder=True"
+                )
+            gc.collect()  # graphs and models that are done with would count as resident
+        self.prepared = context.costs.of(traced.prepared(context))
+        self.plain = {d: plain_schedule(p.problem) for d, p in self.prepared.planners.items()}
+        self.pools = devices.pools(traced.devices, traced.concrete, arguments)
+        self.compiler = None
+        if traced.compiled and tf.executing_eagerly():  # a graph has no arguments to compile for
+            self.compiler = xla.Compiler(traced.concrete, traced.devices[0], traced.emit)
+
+    def budgets(self) -> list[int | None]:
+        """For each pool, what the request comes to now."""
+        if self._request.budget != "auto":
+            return [self._request.budget for _ in self.pools]
+        return [int(p.limit() - _HOLES * max(0, p.limit() - p.resident())) for p in self.pools]
+
+    def select(
+        self, budgets: Sequence[int | None], headroom: float = 0, for_reuse: bool = False
+    ) -> Executable:
+        """One `for_reuse` with other shapes is sliced only if the budget can't be met otherwise."""
+        capacities = [
+            Capacity(pool.resident(), budget, len(pool.devices), headroom)
+            for pool, budget in zip(self.pools, budgets, strict=True)
+        ]
+        pipeline, context = self._traced.pipeline, self._context
+        fitting: list[Executable] = []
+        errors: list[BudgetError | RequestError] = []
+        notes, last = [], None
+        for each in (None, *pipeline.passes(Stage.OPTIMIZE)):
+            graph = last.graph if last else self.prepared.graph
+            if each and each.is_per_call and for_reuse and fitting:
+                notes += [NOT_SLICED] * bool(stretches_to_slice(graph, context))
+                break
+            if each:
+                edited = pipeline.apply(each, graph, replace(context, fits=bool(fitting)))
+                if edited is graph:
+                    continue
+                graph = edited
+            last = context.costs.of(graph)
+            try:
+                planned = self._planned(last, capacities, compiling=False)
+            except (BudgetError, RequestError) as error:  # `keep` may name a slice, or the whole
+                errors.append(error)
+                continue
+            fitting += [planned] * (not (planned.is_plain and fitting))
+            if planned.is_plain and self._request.budget is not None:
+                break
+        best = min(fitting, key=self._score, default=None)
+        if self.compiler and last and not (best and self._needs_no_compiling(best)):
+            best = self._compiled([best.candidate if best else last, last], capacities, errors)
+        if best is None:
+            raise min(errors, key=lambda error: getattr(error, "smallest_bytes", float("inf")))
+        if best.is_plain:
+            best.candidate = self.prepared
+        own = self.compiler.refusals if self.compiler else self._guesses(best)
+        return replace(best, notes=[*own, *notes], compiler=self.compiler)
+
+    def _score(self, planned: Executable) -> float:
+        cost = sum(choice.cost for choice in planned.choices)
+        score = cost * (planned.step_peak if self._request.budget is None else 1)
+        return score * self._options.price_of_an_edit ** len(planned.candidate.graph.edits)
+
+    def _needs_no_compiling(self, planned: Executable) -> bool:
+        if self._request.budget is not None:
+            return False
+        choice = planned.usages[0].total
+        sure = choice.predicted.usual * self._options.sure_saving <= choice.plain_bytes
+        return planned.is_plain or (sure and bool(choice.schedule.repeats or choice.edits))
+
+    def _compiled(
+        self,
+        candidates: list[Candidate],
+        capacities: list[Capacity],
+        errors: list[BudgetError | RequestError],
+    ) -> Executable | None:
+        """The first that fits by XLA's count, whose refusals take the place of `errors`."""
+        errors.clear()
+        for candidate in dict.fromkeys(candidates):
+            try:
+                return self._planned(candidate, capacities, compiling=True)
+            except (BudgetError, RequestError) as error:
+                errors.append(error)
+        return None
+
+    def _planned(
+        self, candidate: Candidate, capacities: list[Capacity], compiling: bool
+    ) -> Executable:
+        usages, errors = [], []
+        for pool, capacity in zip(self.pools, capacities, strict=True):
+            try:
+                choices = [
+                    self._choice(candidate, pool, device, capacity, compiling)
+                    for device in pool.devices
+                ]
+                usages.append(PoolUsage(pool, capacity.resident, capacity.budget, choices))
+            except BudgetError as error:
+                where = f"on {pool.devices[0]}, " if len(self.pools) > 1 else ""
+                why = [*self._traced.pipeline.failures.values()]
+                why += self.compiler.refusals if self.compiler else ()
+                errors.append(BudgetError(" ".join([f"{where}{error}", *why]), error.smallest_bytes))
+        if errors:
+            raise max(errors, key=lambda error: error.smallest_bytes)
+        return Executable([argument.shape for argument in self._arguments], candidate, usages)
+
+    def _choice(
+        self, candidate: Candidate, pool: devices.Pool, device: str, room: Capacity, compiling: bool
+    ) -> Choice:
+        planner, plain, graph = candidate.planners[device], self.plain[device], candidate.graph
+        made = frozenset(value for op in planner.problem.ops for value in op.outputs)
+        keep = matching_values(self._request.keep, candidate.lowered) & made
+        if not self._traced.pipeline.is_on("recompute"):  # so the executor picks the order
+            planner = Planner(planner.problem.unordered().keeping(made), self._options)
+        compiler = self.compiler
+
+        def ask_xla(schedule: Schedule) -> Estimate:
+            assert compiler
+            its_own = self.prepared if schedule is plain else candidate
+            return pool.one_block(compiler.measure(its_own, schedule, self._arguments))
+
+        measure = ask_xla if compiling else exact if compiler else pool.estimator()
+        choice = choose(planner, room, keep, measure, compiling and room.budget is not None, plain)
+        if choice.why_plain:
+            return replace(choice, kept=plain.kept) if graph.edits else choice
+        return replace(choice, edits=graph.edits, inner_repeats=graph.recomputed)
+
+    def _guesses(self, best: Executable) -> list[str]:
+        guessed = best.candidate.lowered.shapes.guessed
+        name, size = max(guessed, key=lambda guess: guess[1], default=("", 0))
+        if size <= self._options.worth_a_note * best.step_peak:
+            return []
+        return [
+            "Some sizes depend on the data and were guessed, so the peak may differ from the "
+            f"prediction. The largest is the output of {name}, taken as {format_size(size)}."
+        ]

@@ -10,7 +10,6 @@ from memory_probe.planning.problem import Problem
 from memory_probe.planning.simulator import Drops, Schedule, dropping, simulate
 
 
-
 class _Keep(NamedTuple):
     """Holding a value on from an earlier copy, in place of the step that makes it again."""
 
@@ -183,7 +182,7 @@ def _attempts(schedule: Schedule, limit: int, leave: int, options: Options) -> I
     while len(batch) > 1:
         yield _dropping(schedule, batch)
         batch = batch[: len(batch) // 2]
-    for drop in drops[:options.drops_tried]:
+    for drop in drops[: options.drops_tried]:
         yield _dropping(schedule, [drop])
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from memory_probe.planning.simulator import Drops, Schedule, dropping
 
 
-
 class Segment(NamedTuple):
     start: int
     end: int

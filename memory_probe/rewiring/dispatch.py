@@ -123,6 +123,8 @@ class Dispatcher:
 def _came_first(error: tf.errors.OpError, traced: Traced) -> bool:
     """Whether the error is one of compiling or placing, so that no op has run."""
     if traced.compiled:
-        is_refusal = isinstance(error, tf.errors.InvalidArgumentError | tf.errors.UnimplementedError)
+        is_refusal = isinstance(
+            error, tf.errors.InvalidArgumentError | tf.errors.UnimplementedError
+        )
         return is_refusal or "tf2xla conversion failed" in error.message
     return bool(error.message.startswith("Cannot assign a device"))

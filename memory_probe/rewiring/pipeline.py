@@ -55,7 +55,9 @@ PASSES = (
 def check_options(options: Options) -> None:
     names = dict.fromkeys(each.name for each in PASSES if not each.is_required)
     if unknown := ", ".join(sorted(options.disabled_passes - names.keys())):
-        raise InputError(f"MEMORY_PROBE_DISABLE_PASSES can't have {unknown}: use {', '.join(names)}")
+        raise InputError(
+            f"MEMORY_PROBE_DISABLE_PASSES can't have {unknown}: use {', '.join(names)}"
+        )
     try:
         if options.dump_folder:
             options.dump_folder.mkdir(parents=True, exist_ok=True)

@@ -142,7 +142,9 @@ class Selector:
                 where = f"on {pool.devices[0]}, " if len(self.pools) > 1 else ""
                 why = [*self._traced.pipeline.failures.values()]
                 why += self.compiler.refusals if self.compiler else ()
-                errors.append(BudgetError(" ".join([f"{where}{error}", *why]), error.smallest_bytes))
+                errors.append(
+                    BudgetError(" ".join([f"{where}{error}", *why]), error.smallest_bytes)
+                )
         if errors:
             raise max(errors, key=lambda error: error.smallest_bytes)
         return Executable([argument.shape for argument in self._arguments], candidate, usages)

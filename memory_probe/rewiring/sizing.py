@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from memory_probe.planning.allocator import Estimate, exact, one_block
-from memory_probe.planning.choice import plain_schedule
 from memory_probe.planning.pool import LimitedPool, events_of
 from memory_probe.planning.simulator import Schedule, simulate
-from memory_probe.rewiring import devices, xla
-from memory_probe.rewiring.deciding import Decider
+from memory_probe.rewiring.costs import devices
 from memory_probe.rewiring.request import Request
+from memory_probe.rewiring.selection import Selector
 from memory_probe.rewiring.traced import Traced
 from memory_probe.runtime.devices import gpu_pools_grow
 
@@ -42,11 +41,11 @@ class Sizer:
     """
 
     def __init__(self, concrete: Any, arguments: Sequence[Any], compiling: bool) -> None:
-        self._traced = Traced(concrete)
-        self._traced.compiled &= compiling
+        request = Request(None, ())
+        self._traced = Traced(concrete, request.options, for_xla=compiling)
         self._arguments = arguments
-        self._decider = Decider(self._traced, arguments, Request(None, ()))
-        self.pool: devices.Pool = self._decider.pools[0]
+        self._selector = Selector(self._traced, arguments, request)
+        self.pool: devices.Pool = self._selector.pools[0]
 
     @property
     def in_use(self) -> int:
@@ -54,23 +53,21 @@ class Sizer:
         return devices.Pool(self.pool.devices, 0).resident()
 
     def plain(self) -> Peak:
-        if self._traced.compiled:
-            return self._compiled(xla.Compiler(self._traced).plain(self._arguments))
-        problems = self._decider.forms.as_traced.problems
-        schedules = [plain_schedule(problems[device]) for device in self.pool.devices]
+        if compiler := self._selector.compiler:
+            return self._compiled(compiler.plain(self._arguments))
+        schedules = [self._selector.plain[device] for device in self.pool.devices]
         blocks = Estimate(*map(sum, zip(*map(self.pool.estimator(), schedules), strict=True)))
         return Peak(sum(schedule.peak for schedule in schedules), blocks, schedules[0])
 
     def rewired(self) -> Peak:
-        variant = self._decider.variant(self._decider.budgets(), 1, for_reuse=False)
-        choice, compiler = variant.shares[0].total, variant.compiler
+        selected = self._selector.select(self._selector.budgets())
+        choice, compiler = selected.usages[0].total, selected.compiler
         if choice.why_plain:
             return self.plain()._replace(why_plain=choice.why_plain)
         if compiler is None:
             return Peak(choice.schedule.peak, choice.predicted, choice.schedule)
-        return self._compiled(
-            compiler.measure(variant.form, self._arguments, choice.schedule).usual
-        )
+        size = compiler.measure(selected.candidate, choice.schedule, self._arguments)
+        return self._compiled(size)
 
     def least_pool(self, peak: Peak) -> int:
         """How much of a GPU's pool has to be free for the step to run as planned."""
@@ -98,6 +95,6 @@ class Sizer:
     @property
     def calls_cudnn(self) -> bool:
         """Whether cuDNN will take memory that no plan counts."""
-        ops = self._decider.forms.as_traced.lowered.problem.ops
+        ops = self._selector.prepared.lowered.problem.ops
         is_tuned = devices.is_gpu(self.pool.devices[0]) and not self._traced.compiled
         return is_tuned and any("Conv" in op.kind or "CudnnRNN" in op.kind for op in ops)

@@ -11,7 +11,12 @@ import tensorflow as tf
 
 from memory_probe.rewiring.ir import ops
 from memory_probe.rewiring.traced import Traced
-from memory_probe.runtime.internals import anonymous_name, forwardprop_util, tape_record, variable_accessed
+from memory_probe.runtime.internals import (
+    anonymous_name,
+    forwardprop_util,
+    tape_record,
+    variable_accessed,
+)
 
 Tensors = Sequence[tf.Tensor]
 
@@ -32,7 +37,9 @@ def obstacle(traced: Traced, inputs: Tensors) -> str:
         return "a ForwardAccumulator is recording it"
     kinds = sorted(traced.impure_kinds - _REPEATABLE)
     cause = f"its {kinds[0]} can't run twice" if kinds else ""
-    if any(t.dtype == tf.variant or (t.dtype == tf.resource and not _is_variable(t)) for t in inputs):
+    if any(
+        t.dtype == tf.variant or (t.dtype == tf.resource and not _is_variable(t)) for t in inputs
+    ):
         cause = cause or "it takes a list, a table or an iterator"
     if not tf.executing_eagerly():
         cause = "that tape is inside a tf.function"

@@ -84,7 +84,9 @@ class Traced:
         if self.unchanged is self.concrete and (graph := self.prepared(context)).shares_streams:
             self.unchanged = self._function(graph, context)
 
-    def emit(self, candidate: Candidate, schedules: Sequence[Schedule], arguments: Arguments) -> Any:
+    def emit(
+        self, candidate: Candidate, schedules: Sequence[Schedule], arguments: Arguments
+    ) -> Any:
         """A concrete function, with the trace's signature, that follows `schedules`."""
         context = replace(self.context(arguments, None), scheduled=candidate, schedules=schedules)
         is_scheduled = self.pipeline.is_on("recompute")

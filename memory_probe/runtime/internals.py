@@ -7,61 +7,67 @@ from tensorflow.python.client.pywrap_tf_session import TF_OperationName as opera
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.data.experimental.ops.distribute import compute_batch_size
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
+from tensorflow.python.eager import forwardprop_util
+from tensorflow.python.eager import record as tape_record
 from tensorflow.python.eager.backprop import _gradient_function as gradient_function
 from tensorflow.python.eager.context import anonymous_name
 from tensorflow.python.eager.context import context as eager_context
 from tensorflow.python.eager.core import _NotOkStatusException as NotOkStatusException
-from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.eager import forwardprop_util
-from tensorflow.python.eager import record as tape_record
-from tensorflow.python.eager.polymorphic_function.atomic_function import from_func_graph
-from tensorflow.python.eager.polymorphic_function.function_type_utils import canonicalize_function_inputs
-from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, class_method_to_instance_method
 from tensorflow.python.eager.lift_to_graph import UnliftableError
+from tensorflow.python.eager.polymorphic_function.atomic_function import (
+    AtomicFunction,
+    from_func_graph,
+)
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.function_type_utils import (
+    canonicalize_function_inputs,
+)
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
+    Function,
+    class_method_to_instance_method,
+)
 from tensorflow.python.framework import constant_op
 from tensorflow.python.framework.func_graph import FuncGraph
-from tensorflow.python.ops.resource_variable_ops import variable_accessed
-from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.framework.ops import EagerTensor, uid
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext as is_for_xla
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
 from tensorflow.python.ops.resource_variable_ops import _UnreadVariable as UnreadVariable
 from tensorflow.python.ops.script_ops import FuncRegistry
+from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
 
 __all__ = [
-    "anonymous_name",
-    "forwardprop_util",
-    "tape_record",
-    "from_func_graph",
-    "canonicalize_function_inputs",
-    "Function",
-    "class_method_to_instance_method",
-    "UnliftableError",
-    "FuncGraph",
-    "variable_accessed",
-    "in_save_context",
     "AtomicFunction",
     "BaseResourceVariable",
     "BaseSession",
     "ConcreteFunction",
     "EagerTensor",
+    "FuncGraph",
     "FuncRegistry",
+    "Function",
     "NotOkStatusException",
     "StructuredFunctionWrapper",
+    "UnliftableError",
     "UnreadVariable",
+    "anonymous_name",
+    "canonicalize_function_inputs",
+    "class_method_to_instance_method",
     "compute_batch_size",
     "constant_op",
     "eager_context",
+    "forwardprop_util",
+    "from_func_graph",
     "gradient_function",
     "hlo_pb2",
+    "in_save_context",
     "is_for_xla",
     "operation_name",
     "pywrap_tfe",
+    "tape_record",
     "try_evaluate_constant",
     "uid",
     "uses_onednn",
+    "variable_accessed",
     "xla_data_pb2",
 ]

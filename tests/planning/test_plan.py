@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from memory_probe.errors import InputError
-from memory_probe.planning.choice import Room, choose
+from memory_probe.planning.choice import Capacity, choose
+from memory_probe.planning.planner import Planner
 from memory_probe.report.plan import Plan
 from memory_probe.units import format_size
 from tests.planning.problems import chain, in_a_row
@@ -12,7 +13,7 @@ MIB = 2**20
 
 
 def plan_of(problem, budget=None):
-    return Plan.of(choose(problem, Room(3 * MIB, budget)), 3 * MIB, budget, [])
+    return Plan.of(choose(Planner(problem), Capacity(3 * MIB, budget)), 3 * MIB, budget, [])
 
 
 @pytest.fixture(scope="module")

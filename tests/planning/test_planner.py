@@ -4,7 +4,7 @@ import math
 import pytest
 
 from memory_probe.errors import BudgetError
-from memory_probe.planning.choice import MARGIN, Room, choose
+from memory_probe.planning.choice import MARGIN, Capacity, choose
 from memory_probe.planning.planner import Planner
 from tests.planning.problems import (
     chain,
@@ -83,43 +83,43 @@ def test_a_choice_is_sound_and_its_kept_values_repeat_it(seed):
     problem = random_problem(seed, 40)
     plain_peak = Planner(problem).in_order.peak
     budget = 500 + plain_peak * 4 // 5 if seed % 2 else None
-    choice = choose(problem, Room(500, budget))
+    choice = choose(Planner(problem), Capacity(500, budget))
     assert replayed_peak(choice.schedule) == choice.predicted.usual < plain_peak
     assert budget is None or 500 + choice.predicted.usual * (1 + MARGIN) <= budget
-    again = choose(problem, Room(500, budget), choice.kept)
+    again = choose(Planner(problem), Capacity(500, budget), choice.kept)
     assert (again.schedule.ops, again.kept) == (choice.schedule.ops, choice.kept)
 
 
 def test_values_to_keep_are_never_recomputed():
     problem = chain(40)
     keep = frozenset(range(0, 40, 3))
-    choice = choose(problem, keep=keep)
+    choice = choose(Planner(problem), keep=keep)
     assert choice.schedule.repeats and keep.isdisjoint(choice.schedule.repeats)
-    assert choose(problem, keep=choice.kept).schedule.ops == choice.schedule.ops
+    assert choose(Planner(problem), keep=choice.kept).schedule.ops == choice.schedule.ops
 
 
 def test_the_smallest_budget_that_is_named_can_be_met():
     problem = chain(30, size=1_000_000)
     with pytest.raises(BudgetError, match="smallest budget") as refusal:
-        choose(problem, Room(5_000_000, 6_000_000))
+        choose(Planner(problem), Capacity(5_000_000, 6_000_000))
     smallest = refusal.value.smallest_bytes
     assert str(smallest) in str(refusal.value)
-    assert choose(problem, Room(5_000_000, smallest)).schedule.peak == 3_000_000
+    assert choose(Planner(problem), Capacity(5_000_000, smallest)).schedule.peak == 3_000_000
     with pytest.raises(BudgetError):
-        choose(problem, Room(5_000_000, smallest - 100_000))
+        choose(Planner(problem), Capacity(5_000_000, smallest - 100_000))
 
 
 def test_a_step_that_fits_is_left_alone():
-    assert "fits the budget" in choose(chain(10), Room(0, 10**6)).why_plain
+    assert "fits the budget" in choose(Planner(chain(10)), Capacity(0, 10**6)).why_plain
 
 
 def test_a_step_that_cannot_gain_is_left_alone_with_the_reason():
     sources = [[n - 1] if n else [] for n in range(10)]
-    choice = choose(training_problem(sources, [1000] * 10, fixed=range(10)))
+    choice = choose(Planner(training_problem(sources, [1000] * 10, fixed=range(10))))
     assert "can't be run again" in choice.why_plain
     assert choice.schedule is choice.plain
 
 
 def test_planning_does_not_import_tensorflow():
-    source = "import sys, memory_probe.planning.plan; print('tensorflow' in sys.modules)"
+    source = "import sys, memory_probe.report.plan; print('tensorflow' in sys.modules)"
     assert python("-c", source).stdout.strip() == "False"

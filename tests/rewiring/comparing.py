@@ -1,6 +1,9 @@
 """Runs a step plain and rewired from the same state, and compares all that it changes."""
 
+import contextlib
+import warnings
 from dataclasses import replace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -8,12 +11,14 @@ import pytest
 import tensorflow as tf
 
 import memory_probe as mp
+from memory_probe.rewiring.cache.plans import PlanCache
 
 MIB = 2**20
+FALLBACKS = r".*(An edit is left out|can't be planned|refuses the rewired|XLA can't compile)"
 
 
 def assert_close(actual, expected):
-    """The error's norm is at most 1e-5 of the value's, plus 1e-6."""
+    """The error's norm is at most 1e-5 of the value's."""
     tf.nest.assert_same_structure(actual, expected)
     for got, wanted in zip(tf.nest.flatten(actual), tf.nest.flatten(expected), strict=True):
         assert type(got) is type(wanted)
@@ -21,7 +26,26 @@ def assert_close(actual, expected):
             got, wanted = (np.asarray(tf.convert_to_tensor(t), np.float64) for t in (got, wanted))
             assert got.shape == wanted.shape
             assert np.isfinite(wanted).all()
-            assert np.linalg.norm(got - wanted) <= 1e-5 * np.linalg.norm(wanted) + 1e-6
+            assert np.linalg.norm(got - wanted) <= 1e-5 * np.linalg.norm(wanted)
+
+
+@contextlib.contextmanager
+def edits():
+    """Gains each plan that a call follows, if it recomputes, slices or edits a loop.
+
+    Nothing may fall back meanwhile: the plain step would pass any comparison with itself.
+    """
+    followed, for_call = [], PlanCache.for_call
+
+    def noted(*given):
+        plan = for_call(*given)
+        if any(choice.schedule.repeats or choice.edits for choice in plan.choices):
+            followed.append(plan)
+        return plan
+
+    with mock.patch.object(PlanCache, "for_call", noted), warnings.catch_warnings():
+        warnings.filterwarnings("error", FALLBACKS, mp.MemoryProbeWarning)
+        yield followed
 
 
 def rewire(plain, *arguments, tightest=False, **options):
@@ -34,7 +58,7 @@ def rewire(plain, *arguments, tightest=False, **options):
 
 
 def assert_same_as_plain(step, *arguments, variables=(), calls=2, share=None, **options):
-    """Compares the outputs and `variables` after each call, and returns the plan.
+    """Compares the outputs and `variables` after each call of an edited step, and returns the plan.
 
     With a `share`, the measured peak has to be less than that share of the plain one.
     """
@@ -48,12 +72,15 @@ def assert_same_as_plain(step, *arguments, variables=(), calls=2, share=None, **
     plain = tf.function(step, jit_compile=options.pop("jit_compile", None))
     expected = run(plain)
     rewired = rewire(plain, *arguments, **options)
-    assert_close(run(rewired), expected)
+    with edits() as edited:
+        assert_close(run(rewired), expected)
+    assert edited
     if share:
         assert peak_of(rewired, *arguments) < share * peak_of(plain, *arguments)
     # The plan that the calls followed, without the two compilations that XLA's peaks take.
     concrete, tensors = rewired._trace(arguments, {})
-    return replace(rewired._variants.for_call(concrete, tensors), compiler=None).plan(tensors)
+    followed = rewired._dispatcher._trace(concrete).plans.for_call(tensors)
+    return replace(followed, compiler=None).plan(tensors)
 
 
 def peak_of(function, *arguments, calls=2):

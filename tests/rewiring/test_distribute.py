@@ -12,6 +12,7 @@ def mirrored():
     return script_result("""
         import gc
         import json
+        import warnings
         import tensorflow as tf
         import memory_probe as mp
         from tests.rewiring.comparing import MIB, assert_close, normal
@@ -42,11 +43,10 @@ def mirrored():
             "budgeted": compare(strategy, budgeted)[1] / MIB,
         }
         assert_close(fitted(rewired=True), fitted(rewired=False))
-        try:
+        with warnings.catch_warnings(record=True) as caught:
             with tf.distribute.experimental.CentralStorageStrategy().scope():
-                mp.rewire(tf.sin)(1.0)
-        except mp.MemoryProbeError as error:
-            results["refusal"] = str(error)
+                assert mp.rewire(tf.square)(3.0) == 9
+        results["warnings"] = [str(warning.message) for warning in caught]
         print(json.dumps(results))
     """)
 
@@ -62,8 +62,8 @@ def test_devices_that_share_an_allocator_share_the_budget(mirrored):
     assert 4 < mirrored["budgeted"] <= 8 < mirrored["inside"][0] / 2**20
 
 
-def test_other_strategies_are_refused_by_name(mirrored):
-    assert "doesn't work under CentralStorageStrategy" in mirrored["refusal"]
+def test_under_another_strategy_the_step_runs_plain_and_names_it(mirrored):
+    assert "doesn't work under CentralStorageStrategy" in str(mirrored["warnings"])
 
 
 def test_two_workers_with_different_plans_train_as_they_did():

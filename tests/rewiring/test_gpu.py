@@ -107,8 +107,8 @@ def test_each_of_two_gpus_keeps_to_the_budget():
             return x
 
         try:
-            mp.rewire(gradients_of(split))(normal(64, 64))
-        except mp.MemoryProbeError as error:
+            mp.rewire(gradients_of(split), budget=1000)(normal(64, 64))
+        except mp.BudgetError as error:
             print(json.dumps([peaks, str(error)]))
         """,
         env=simulated_gpu(count=2),

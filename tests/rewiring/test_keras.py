@@ -6,7 +6,7 @@ from keras import layers
 
 import memory_probe as mp
 from memory_probe.errors import InputError
-from tests.rewiring.comparing import assert_close, normal
+from tests.rewiring.comparing import assert_close, edits, normal
 
 X, Y = normal(600, 16).numpy(), normal(600, 1, seed=1).numpy()
 
@@ -54,23 +54,26 @@ def test_it_lasts_through_compile_and_leaves_saving_alone(tmp_path):
     assert_close(loaded.predict(X, verbose=0), model.predict(X, verbose=0))
 
 
-def test_a_dataset_of_dictionaries_with_varying_lengths():
+def test_a_dataset_of_dictionaries_with_varying_lengths_and_seeded_noise():
     def trained(rewired):
         keras.utils.set_random_seed(0)
         hidden = tokens = keras.Input((None, 16), name="tokens")
         for _ in range(10):
             hidden = layers.Dense(16, "tanh")(hidden)
+        hidden = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (None, 16))(hidden)
         model = keras.Model({"tokens": tokens}, hidden)
         model.compile("sgd", "mse")
         if rewired:
             mp.keras.rewire(model)
-        batches = tf.data.Dataset.from_tensor_slices([20, 30, 10, 40, 25]).map(
+        batches = tf.data.Dataset.from_tensor_slices([4, 6, 2, 40, 25]).map(
             lambda length: ({"tokens": normal(16, length, 16)}, normal(16, length, 16, seed=1))
         )
         model.fit(batches, epochs=2, shuffle=False, verbose=0)
         return model.get_weights()
 
-    assert_close(trained(rewired=True), trained(rewired=False))
+    with edits() as edited:
+        assert_close(trained(rewired=True), trained(rewired=False))
+    assert len(set(edited)) > 1
 
 
 def test_tf_keras_models_train_as_they_did():
@@ -99,7 +102,13 @@ def test_bad_input():
         mp.keras.rewire(new_model(), budget="most")
     with pytest.raises(InputError, match="compile"):
         mp.keras.rewire(keras.Sequential([layers.Dense(1)])).plan(X, Y)
-    model = new_model(run_eagerly=True)
+
+
+def test_a_model_that_runs_eagerly_trains_plain_and_says_why():
+    plain, model = new_model(run_eagerly=True), new_model(run_eagerly=True)
     mp.keras.rewire(model)
-    with pytest.raises(InputError, match="run_eagerly"):
-        model.fit(X, Y, verbose=0)
+    with pytest.warns(mp.MemoryProbeWarning, match="run_eagerly"):
+        assert_close(model.train_on_batch(X, Y), plain.train_on_batch(X, Y))
+    mp.keras.rewire(model, budget=1000)
+    with pytest.warns(mp.MemoryProbeWarning), pytest.raises(mp.BudgetError, match="run_eagerly"):
+        model.train_on_batch(X, Y)

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import memory_probe as mp
-from memory_probe.rewiring.variants import MOST_VARIANTS
+from memory_probe.planning.options import Options
 from tests.processes import bfc_limited_to, script_result
 from tests.rewiring.comparing import MIB, assert_close, gradients_of, normal, peak_of, tanhs
 
@@ -85,7 +85,7 @@ def test_batches_of_many_shapes_share_a_few_plans(room, plans_made):
     plain = tf.function(varied, input_signature=signature)
     plans_made.clear()
     highest = max(peak_of(rewired, batch, calls=1) for batch in batches)
-    assert len(plans_made) <= MOST_VARIANTS
+    assert len(plans_made) <= Options.most_plans
     assert highest <= (room or 0.8 * max(peak_of(plain, batch, calls=1) for batch in batches))
     for batch in batches[:5]:
         assert_close(rewired(batch), plain(batch))
@@ -93,9 +93,9 @@ def test_batches_of_many_shapes_share_a_few_plans(room, plans_made):
 
 def test_old_plans_are_let_go(plans_made):
     rewired = mp.rewire(gradients_of(tanhs), input_signature=[tf.TensorSpec([None, 64])])
-    for rows in (*range(64, 65 + MOST_VARIANTS), 65, 64):
+    for rows in (*range(64, 65 + Options.most_plans), 65, 64):
         rewired.plan(normal(rows, 64))
-    assert len(plans_made) == MOST_VARIANTS + 2
+    assert len(plans_made) == Options.most_plans + 2
 
 
 def test_two_threads_keep_to_one_budget_and_one_plan(plans_made):

@@ -90,6 +90,20 @@ def test_what_is_stateful_in_a_turn_runs_once():
     assert is_lean(assert_same_as_plain(step, normal(64, 64), variables=state))
 
 
+def test_a_read_stays_behind_the_python_that_writes_it_in_each_turn():
+    scale = tf.Variable(tf.ones(64))
+
+    def grow():
+        scale.assign(scale * 1.1)
+
+    def turn(x):
+        with tf.control_dependencies([tf.py_function(grow, [], [])]):
+            return tanhs(x * scale, 6)
+
+    step = gradients_of(lambda x: loop(turn, x))
+    assert is_lean(assert_same_as_plain(step, normal(64, 64), variables=[scale]))
+
+
 def test_a_weight_that_changes_after_the_loop():
     weight = tf.Variable(normal(64))
 
@@ -122,4 +136,4 @@ def test_two_gradients_and_a_second_derivative_of_one_loop():
             first, second = tape.gradient(y, x), tape.gradient(z, x)
         return first, second, outer.gradient(first, x)
 
-    assert_same_as_plain(step, normal(32, 32))
+    assert assert_same_as_plain(step, normal(32, 32), tightest=True).recomputed

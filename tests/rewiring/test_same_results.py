@@ -1,6 +1,7 @@
 """Each case recomputes something, and still gives the plain step's outputs and state."""
 
 import random
+import re
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from keras import layers
 
 import memory_probe as mp
 from benchmarks.workloads import EncoderBlock
+from memory_probe.rewiring.traced import Traced
 from memory_probe.runtime.internals import uses_onednn
 from tests.rewiring.comparing import (
     assert_close,
@@ -96,6 +98,18 @@ def test_no_pass_of_grappler_fails_on_a_gradient_penalty(capfd):
     results = rewire(tf.function(step), x, keep="BiasAdd", tightest=tight)(x)
     assert "meta_optimizer" not in capfd.readouterr().err
     assert_close(results, step(x))
+
+
+def test_the_edits_that_are_made_for_a_gpu_change_no_result(monkeypatch, tmp_path):
+    """The simulated GPU computes nothing, so the graph that is made for it runs here."""
+    monkeypatch.setattr(Traced, "for_a_gpu", True)
+    monkeypatch.setenv("MEMORY_PROBE_DUMP_PASSES", str(tmp_path))
+    stack = [layers.Conv2D(8, 3, 1, "same", activation="tanh") for _ in range(8)]
+    stack[4:4] = layers.Dropout(0.3), layers.SpatialDropout2D(0.2)
+    check_layers(stack, normal(4, 24, 24, 8), tightest=not uses_onednn())
+    last = max(tmp_path.iterdir(), key=lambda path: path.stat().st_mtime_ns).read_text()
+    assert "SelectV2/input2_axis3" in last
+    assert re.search(r'op: "Conv2DBackpropFilter"\s+input: "\S+BackpropFilter_gate', last)
 
 
 def test_shared_weights():

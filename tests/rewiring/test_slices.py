@@ -117,7 +117,6 @@ def test_attention_with_dropout():
     assert is_sliced(plan)
 
 
-@pytest.mark.filterwarnings("ignore::memory_probe.MemoryProbeWarning")
 @pytest.mark.parametrize(
     "step",
     [
@@ -127,7 +126,14 @@ def test_attention_with_dropout():
     ids=["an unknown op", "a result"],
 )
 def test_what_is_needed_whole_is_left_whole(step):
-    assert not is_sliced(assert_same_as_plain(step, X, calls=1))
+    plan = mp.rewire(step).plan(X)
+    assert not is_sliced(plan) and "left out" not in str(plan.notes)
+
+
+def test_a_global_norm_is_placed_with_a_gradient_that_is_summed_from_slices():
+    step = gradients_of(cross_entropy, [WEIGHT])
+    plan = assert_same_as_plain(lambda x: tf.clip_by_global_norm(step(x)[1:], 0.01), X, calls=1)
+    assert is_sliced(plan)
 
 
 def test_half_precision_is_summed_in_float32():

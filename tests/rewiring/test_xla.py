@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import memory_probe as mp
-from memory_probe.rewiring import editing, traced
+from memory_probe.rewiring.traced import Traced
 from tests.processes import script_result
-from tests.rewiring.comparing import MIB, assert_close, gradients_of, normal, peak_of, tanhs
+from tests.rewiring.comparing import MIB, assert_close, edits, gradients_of, normal, peak_of, tanhs
 
 step = gradients_of(lambda x: tanhs(x, 32))
 
@@ -38,9 +38,7 @@ def test_a_budget_takes_few_compilations(capsys):
 @pytest.mark.parametrize("for_a_gpu", [False, True])
 def test_barriers_change_no_result(for_a_gpu, monkeypatch):
     """The simulated GPU computes nothing, so the graph that is made for it runs here."""
-    monkeypatch.setattr(
-        traced, "rewired_graph", lambda *given: editing.rewired_graph(*given[:-1], for_a_gpu)
-    )
+    monkeypatch.setattr(Traced, "for_a_gpu", for_a_gpu)
     norm, head = keras.layers.LayerNormalization(), keras.layers.Dense(800)
 
     def forward(x):
@@ -51,19 +49,16 @@ def test_barriers_change_no_result(for_a_gpu, monkeypatch):
     x = normal(4, 128, 32)
     forward(x)
     plain = tf.function(gradients_of(forward, [*norm.weights, *head.weights]), jit_compile=True)
-    assert_close(mp.rewire(plain)(x), plain(x))
+    with edits() as edited:
+        assert_close(mp.rewire(plain)(x), plain(x))
+    assert edited
 
 
-def test_the_plain_step_runs_if_xla_fails_on_the_rewired_one_alone(monkeypatch):
-    def unconvertible(*given):
-        graph = editing.rewired_graph(*given)
-        next(node for node in graph.node if node.op == "Tanh").op = "BesselJ0"
-        return graph
-
-    monkeypatch.setattr(traced, "rewired_graph", unconvertible)
-    x = normal(16, 16)
-    with pytest.warns(mp.MemoryProbeWarning, match="XLA can't compile the rewired step"):
-        assert_close(mp.rewire(step, jit_compile=True)(x), step(x))
+def test_an_empty_batch_may_follow_the_plan_of_a_full_one():
+    rewired = mp.rewire(step, jit_compile=True, input_signature=[tf.TensorSpec([None, 32])])
+    with edits() as edited:
+        assert [rewired(normal(rows, 32))[1].shape[0] for rows in (128, 0)] == [128, 0]
+    assert len(edited) == 2
 
 
 @pytest.mark.parametrize("budget", [None, "1 GB", 1])

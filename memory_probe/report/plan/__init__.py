@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from memory_probe.files import StrPath
-from memory_probe.report.plan import describing, drawing
 from memory_probe.planning.choice import Choice
 from memory_probe.planning.simulator import Schedule
+from memory_probe.report.plan import describing, drawing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -95,7 +95,9 @@ class Cudnn:
 
     def _measured(self, function: Any, arguments: dict[str, Any]) -> _Trial:
         function(**arguments)  # this one autotunes
-        outputs, use = devices.measured(self._device, lambda: tf.nest.flatten(function(**arguments)))
+        outputs, use = devices.measured(
+            self._device, lambda: tf.nest.flatten(function(**arguments))
+        )
         reserve = outputs[3].shape.num_elements() * outputs[3].dtype.size if outputs[3:] else 0
         return _Trial(use.peak_bytes - use.final_bytes, reserve)
 

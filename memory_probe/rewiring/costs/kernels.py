@@ -156,6 +156,8 @@ def _convolution_buffer(kind: str, inputs: Sequence[Shape], outputs: Sequence[Sh
     patches = math.prod(result[1:-1]) * math.prod(kernel[:-1])
     per_image = max(1, patches + math.prod(result[1:]) + math.prod(kernel))
     threads = tf.config.threading.get_intra_op_parallelism_threads() or len(os.sched_getaffinity(0))
-    if kind in ops.INPUT_GRADIENTS and (result[0] == 1 or per_image >= threads * _EIGEN_THREAD_SHARE):
+    if kind in ops.INPUT_GRADIENTS and (
+        result[0] == 1 or per_image >= threads * _EIGEN_THREAD_SHARE
+    ):
         return patches  # one image keeps all threads busy
     return patches * math.ceil(_EIGEN_WORKING_SET / per_image)

@@ -113,7 +113,9 @@ class Lowering:
             tuple(name.removesuffix(":0") for name in names),
             frozenset(results),
         )
-        return Lowered(problem, values, self._views, self._dtypes, self._shapes, self._sizes, devices)
+        return Lowered(
+            problem, values, self._views, self._dtypes, self._shapes, self._sizes, devices
+        )
 
     def _size(self, node: _Node) -> None:
         shapes, kind = self._shapes, node.kind

@@ -42,7 +42,9 @@ class CostModel:
         trials: Trials | None,
     ) -> None:
         self._devices, self._options, self._trials = devices, options, trials
-        self.knows_shapes = all(a.shape.is_fully_defined() or a.dtype == tf.resource for a in arguments)
+        self.knows_shapes = all(
+            a.shape.is_fully_defined() or a.dtype == tf.resource for a in arguments
+        )
         self._shapes: list[tf.TensorShape] = []  # none, if the trace has them all
         self._open_lengths: list[int] = []
         pairs = [(a, t.shape) for a, t in zip(arguments, traced.inputs, strict=False)]
@@ -74,7 +76,9 @@ class CostModel:
 
     def _lowered(self, graph: FlatGraph) -> Lowered:
         device, trials = self._devices[0], self._trials
-        cudnn = Cudnn(None if trials is None or graph.compiled else device, {} if trials is None else trials)
+        cudnn = Cudnn(
+            None if trials is None or graph.compiled else device, {} if trials is None else trials
+        )
         hardware = cudnn if is_gpu(device) else kernels.on_a_cpu
         shapes = Shapes(next(iter(self._open_lengths), NOMINAL_LENGTH))
         lowering = Lowering(graph, shapes, CallSizer(graph, hardware, self._options), hardware)

@@ -34,7 +34,9 @@ class Compiler:
             self._bytes[None] = self._compile(self._concrete, arguments, "plain")
         return self._bytes[None]
 
-    def measure(self, candidate: Candidate, schedule: Schedule, arguments: Sequence[tf.Tensor]) -> int:
+    def measure(
+        self, candidate: Candidate, schedule: Schedule, arguments: Sequence[tf.Tensor]
+    ) -> int:
         if not candidate.graph.edits and not schedule.repeats:  # XLA picks its own order
             return self.plain(arguments)
         if schedule not in self._bytes:

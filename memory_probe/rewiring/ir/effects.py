@@ -97,7 +97,9 @@ class Effects:
             if path in self.impure or node.name in awaited or path in self._marked:
                 follows |= self._bit(path)
             if node.op in ("Identity", "IdentityN"):
-                tensors.update({f"{node.name}:{n}": (follows, r) for n, (_, r) in enumerate(inputs)})
+                tensors.update(
+                    {f"{node.name}:{n}": (follows, r) for n, (_, r) in enumerate(inputs)}
+                )
             done[node.name] = follows
         outputs = list(map(tensor, graph.outputs))
         ends = [*(earlier for earlier, _ in outputs), *(tensor(name)[0] for name in graph.effects)]

@@ -49,7 +49,9 @@ def new_node(
 
 
 def new_constant(name: str, value: object, dtype: tf.DType = tf.int32, device: str = "") -> NodeDef:
-    return new_node(name, "Const", [], device, value=tf.make_tensor_proto(value, dtype), dtype=dtype)
+    return new_node(
+        name, "Const", [], device, value=tf.make_tensor_proto(value, dtype), dtype=dtype
+    )
 
 
 def colocated_with(node: NodeDef) -> list[str]:
@@ -99,7 +101,9 @@ def _outputs(node: NodeDef) -> dict[str, list[int]]:
 def functions_of(node: NodeDef) -> list[Any]:
     """The node's own references, each with a `name`. A loop's body comes before its condition."""
     attrs = (node.attr[key] for key in sorted(node.attr))
-    return [function for attr in attrs for function in (attr.func, *attr.list.func) if function.name]
+    return [
+        function for attr in attrs for function in (attr.func, *attr.list.func) if function.name
+    ]
 
 
 def inputs_first(nodes: Mapping[str, NodeDef]) -> list[NodeDef]:

@@ -16,7 +16,15 @@ from memory_probe.naming.grammar import RECOMPUTED
 from memory_probe.rewiring.context import Context
 from memory_probe.rewiring.ir import ops
 from memory_probe.rewiring.ir.graph import FlatGraph
-from memory_probe.rewiring.ir.nodes import NodeDef, colocate, copy_of, data_inputs, new_constant, new_node, source_of
+from memory_probe.rewiring.ir.nodes import (
+    NodeDef,
+    colocate,
+    copy_of,
+    data_inputs,
+    new_constant,
+    new_node,
+    source_of,
+)
 from memory_probe.rewiring.ir.shapes import NOMINAL_LENGTH
 from memory_probe.rewiring.ir.while_loop import WhileLoop
 
@@ -31,9 +39,12 @@ def lean_loops(graph: FlatGraph, context: Context) -> FlatGraph:
     recomputed: list[str] = []
     for name in names:
         nodes = flat.by_name
-        for forward_name, lists in _popped_lists(flat, nodes[name]).items() if name in nodes else ():
+        for forward_name, lists in (
+            _popped_lists(flat, nodes[name]).items() if name in nodes else ()
+        ):
             forward, backward = (
-                WhileLoop(flat, nodes[n], context.options.turns_at_once) for n in (forward_name, name)
+                WhileLoop(flat, nodes[n], context.options.turns_at_once)
+                for n in (forward_name, name)
             )
             if copied := _Turn(nodes, forward, backward, lists).recompute():
                 recomputed += copied
@@ -65,7 +76,11 @@ class _Turn:
     """One turn of `forward`, as `backward` is to make it again."""
 
     def __init__(
-        self, outer: dict[str, NodeDef], forward: WhileLoop, backward: WhileLoop, lists: dict[int, int]
+        self,
+        outer: dict[str, NodeDef],
+        forward: WhileLoop,
+        backward: WhileLoop,
+        lists: dict[int, int],
     ) -> None:
         self._outer = outer
         self._forward = forward

@@ -28,7 +28,9 @@ class Stretch:
 class Stretches:
     """`graph` has the shapes of `lowered`."""
 
-    def __init__(self, graph: tf.Graph, lowered: Lowered, outputs: list[str], options: Options) -> None:
+    def __init__(
+        self, graph: tf.Graph, lowered: Lowered, outputs: list[str], options: Options
+    ) -> None:
         self._options = options
         self._lowered = lowered
         self._outputs = set(outputs)
@@ -70,7 +72,8 @@ class Stretches:
             self._ops[op].type in axes.PRODUCTS
             or all(2 * self._elements(name) <= elements for name in self._inputs[op])
             or any(
-                name in self._avoidable and self._options.narrowing * self._elements(name) >= elements
+                name in self._avoidable
+                and self._options.narrowing * self._elements(name) >= elements
                 for name in self._inputs[op]
             )
         )
@@ -88,7 +91,9 @@ class Stretches:
                 is_long = length >= options.fewest_slices
                 if is_long and (ops := self._grown(tensor, Cut(axis, 1, length, 1))):
                     # Each slice makes a whole term of every sum, so smaller ones gain nothing.
-                    least = max(options.slice_share * peak, options.smallest_slice, *self._sums(ops))
+                    least = max(
+                        options.slice_share * peak, options.smallest_slice, *self._sums(ops)
+                    )
                     # Whole rows, and alike: 16 rows in 15 slices would leave one twice as large.
                     rows = max(1, round(length / math.ceil(size / least)))
                     slices = min(options.most_slices, math.ceil(length / rows))
@@ -162,8 +167,7 @@ class Stretches:
         takes_axes = op.type in kinds.REDUCTIONS or op.type in kinds.RESHAPES
         data = [*op.inputs[: 1 if takes_axes else None], *op.outputs]
         if any(
-            not t.shape.is_fully_defined() or t.dtype in kinds.OPAQUE or 0 in t.shape
-            for t in data
+            not t.shape.is_fully_defined() or t.dtype in kinds.OPAQUE or 0 in t.shape for t in data
         ):
             return None
         return Axes(op, [shapes[t] for t in inputs], [shapes[t] for t in outputs])

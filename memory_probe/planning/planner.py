@@ -50,7 +50,7 @@ class Planner:
 
     def within(self, limit: int) -> Schedule | None:
         """The least recomputation that keeps the peak within `limit`, if any does."""
-        if self.in_order.peak <= limit:
+        if self.in_order.peak <= max(0, limit):
             return self.in_order
         search = self._search
         search.allow(self.options.effort)
@@ -76,6 +76,8 @@ class Planner:
         return min(results, key=lambda schedule: (schedule.extra_cost, schedule.peak))
 
     def _lowest_outline(self, levels: float, max_cost: float) -> Schedule:
+        if not self.problem.ops:
+            return self.in_order
         floor = self._ascent.lowest_limit(levels, self.options.resolution)
         best = self.in_order
         for percent in self.options.outline_percents:

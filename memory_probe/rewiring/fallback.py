@@ -1,5 +1,6 @@
 """Running a step that can't be rewired, and telling the user so, once."""
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -21,8 +22,10 @@ class Fallback:
         self._said: set[str] = set()
 
     def warn(self, sentences: Iterable[str]) -> None:
-        if new := [sentence for sentence in dict.fromkeys(sentences) if sentence not in self._said]:
-            self._said.update(new)
+        """Other shapes give the same sentence with other numbers, which is no news."""
+        by_words = {re.sub(r"[\d.,]+( \w*B\b)?", "", sentence): sentence for sentence in sentences}
+        if new := [sentence for words, sentence in by_words.items() if words not in self._said]:
+            self._said.update(by_words)
             packages = [f.f_globals.get("__package__") or "" for f in frames(sys._getframe())]
             ours = ("memory_probe", "tensorflow", "keras", "tf_keras")
             level = next((n for n, p in enumerate(packages, 1) if p.split(".")[0] not in ours), 1)

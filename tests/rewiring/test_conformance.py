@@ -177,7 +177,7 @@ def running_eagerly(wrap):
 @behaviour
 def the_compiler_s_program(wrap):
     step = wrap(slope, jit_compile=True)
-    return step(X), "tanh" in step.experimental_get_compiler_ir(X)()
+    return step(X), "tanh" in step.experimental_get_compiler_ir(X, 1.0)()
 
 
 # AutoGraph.

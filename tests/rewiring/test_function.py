@@ -155,6 +155,12 @@ def test_where_it_cannot_save_it_says_why_once_and_runs_the_plain_step(function,
     assert reason in " ".join(str(plan).split())
 
 
+def test_a_step_that_makes_no_tensor_meets_a_budget_for_what_is_resident():
+    with pytest.raises(mp.BudgetError) as refusal:
+        mp.rewire(lambda x: x, budget=0)(normal(8))
+    assert_close(mp.rewire(lambda x: x, budget=refusal.value.smallest_bytes)(normal(8)), normal(8))
+
+
 def test_no_global_setting_changes():
     options = tf.config.optimizer.get_experimental_options()
     mp.rewire(step)(normal(64, 64))

@@ -23,9 +23,9 @@ def stateful_step():
     def step(x):
         count.assign_add(1.0, name="write")
         with tf.control_dependencies([tf.sin(x, name="awaited")]), tf.device("CPU:0"):
-            x = tf.multiply(x, count, name="placed")
+            x = tf.cos(x, name="placed")
         with tf.compat.v1.colocate_with(x):
-            x = tf.add(x, other, name="beside")
+            x = tf.add(x * count, other, name="beside")
         return tf.identity(chain(x / 10)[1], name="result"), tf.random.stateless_normal([], (0, 0))
 
     return step
@@ -126,7 +126,7 @@ def test_without_a_required_pass_the_step_runs_plain(add_pass):
 
 
 def test_the_plain_step_runs_if_xla_fails_on_the_rewired_one_alone(add_pass):
-    add_pass(editing("Tanh", changed(lambda n: setattr(n, "op", "BesselJ0"))), Stage.EMIT)
+    add_pass(editing("Tanh", changed(lambda n: setattr(n.attr["_kernel"], "s", b"none"))), Stage.EMIT)
     step, x = gradients_of(lambda x: tanhs(x, 32)), normal(16, 16)
     with pytest.warns(mp.MemoryProbeWarning, match="the rewired step"):
         assert_close(mp.rewire(step, jit_compile=True)(x), step(x))

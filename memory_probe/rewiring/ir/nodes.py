@@ -1,4 +1,4 @@
-"""Reading and making single NodeDefs. A tensor is named "node:index", and a control edge "^node"."""
+"""Reading and making NodeDefs. A tensor is named "node:index", and a control edge "^node"."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

@@ -78,7 +78,7 @@ _OTHER_PURE = kinds("""
     RaggedTensorToTensor Range Real ResizeBicubic ResizeBilinear ResizeNearestNeighbor
     ReverseSequence ReverseV2 Roll ScaleAndTranslate ScatterNd SegmentMax SegmentMean SegmentMin
     SegmentSum ShapeN Slice Snapshot SpaceToBatchND SpaceToDepth SparseSegmentMean SparseSegmentSum
-    SparseTensorDenseMatMul SparseToDense Split SplitV StatelessMultinomial StatelessRandomGetAlg
+    SparseTensorDenseMatMul SparseToDense Split SplitV StatelessMultinomial
     StatelessRandomGetKeyCounter StatelessRandomNormal StatelessRandomNormalV2
     StatelessRandomUniform StatelessRandomUniformFullIntV2 StatelessRandomUniformIntV2
     StatelessRandomUniformV2 StatelessTruncatedNormalV2 StridedSlice StridedSliceGrad

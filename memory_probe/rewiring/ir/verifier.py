@@ -67,8 +67,9 @@ def _check_each_runs_once(old: Effects, new: Effects, moved: dict[str, str]) -> 
             raise VerifierError(f"{path} has another type, attribute or resource than it had")
         if new.bits[path] & new.run and not old.bits[origin] & old.run:
             raise VerifierError(f"{path} runs, and didn't before")
-    for path in old.paths(old.run & ~new.run):
-        if path in old.impure and old.is_write(path):
+    for path in old.impure:
+        runs = path in new.impure and new.bits[path] & new.run
+        if old.bits[path] & old.run and not runs and old.is_write(path):
             raise VerifierError(f"{path} no longer runs")
 
 

@@ -109,18 +109,22 @@ class WhileLoop:
         """`flat` with this loop as edited. The `others`, still open, learn its new outputs."""
         kept = [p for p in range(len(self.inputs)) if p not in self._dropped]
         renames = {f"{self.name}:{old}": f"{self.name}:{new}" for new, old in enumerate(kept)}
-        for position, argument in enumerate(self.arguments):
-            # What is only handed on is read from its source, which is then seen to be held.
-            is_ordered = self._type(position) == tf.resource and position in kept
-            if self.is_constant(argument) and not is_ordered:
-                renames[f"{self.name}:{position}"] = self.inputs[position]
+        after = []
+        for position in (p for p, tensor in enumerate(self.arguments) if self.is_constant(tensor)):
+            output, source = f"{self.name}:{position}", self.inputs[position]
+            if self._type(position) != tf.resource:  # read from its source, it is seen to be held
+                renames[output] = source
+            elif position not in kept:  # its users are ordered by coming after the loop
+                name, inputs = f"{self.name}/handle{position}", [source, f"^{self.name}"]
+                after.append(new_node(name, "Identity", inputs, T=tf.resource))
+                renames[output] = f"{name}:0"
         for other in others:
             other.inputs = [renames.get(name, name) for name in other.inputs]
         node, functions = self._closed(kept)
         nodes = []
         for old in flat.nodes:
             if old.name == self.name:
-                nodes += [*self.before, node]
+                nodes += [*self.before, node, *after]
             elif renames.keys().isdisjoint(old.input):
                 nodes.append(old)
             else:

@@ -1,4 +1,5 @@
 // The other calls of NVIDIA's libraries whose results TensorFlow reads. None asks for a workspace.
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
 
@@ -25,11 +26,13 @@ API Status cublasGetProperty(int part, int* value) {
 }
 API Status cublasGetMathMode(Handle, int* mode) { return Give(mode, 0); }
 API Status cublasGetPointerMode_v2(Handle, int* mode) { return Give(mode, 0); }
+// Two algorithms, since XLA's autotuner tries nothing where there is no choice.
 API Status cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle,
-                                          int, void* results, int* count) {
+                                          int room, void* results, int* count) {
   constexpr size_t kResultBytes = 96;  // of a cublasLtMatmulHeuristicResult_t
-  memset(results, 0, kResultBytes);
-  return Give(count, 1);
+  const int algorithms = std::min(room, 2);
+  memset(results, 0, algorithms * kResultBytes);
+  return Give(count, algorithms);
 }
 
 MAKES_HANDLE(cusolverDnCreate)

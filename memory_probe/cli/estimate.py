@@ -8,9 +8,9 @@ import signal
 import sys
 from pathlib import Path
 
-from memory_probe.analysis.batch_search import MOST_RUNS, Run, largest_batch
 from memory_probe.analysis.estimate import Estimate, gpus_of
 from memory_probe.cli.arguments import add_script_arguments, positive, script_words
+from memory_probe.fit.search import MOST_RUNS, Run, largest_batch
 from memory_probe.report.estimate import Answer, estimate_json, estimate_text, run_line
 from memory_probe.report.text import counted
 from memory_probe.simulation.cards import Cards
@@ -21,7 +21,6 @@ from memory_probe.trace.file import write_trace
 from memory_probe.trace.output import check_output
 
 _BATCH = "{batch}"
-_CROWDED = 0.9  # of the limit; a step whose blocks and holes reach so far is run again under it
 _FILES_NAMED = 3
 
 
@@ -65,7 +64,7 @@ class _Estimator:
     def judge(self) -> Answer:
         with progress("Running on a simulated GPU", None):
             estimate = self._estimate(self.job, is_limited=False)
-            is_crowded = estimate.outcome.reach_bytes > _CROWDED * estimate.limit_bytes
+            is_crowded = estimate.need.is_crowded(estimate.limit_bytes)
             is_fragmented = (
                 estimate.fits and is_crowded and bool(self._estimate(self.job, True).failure)
             )
@@ -130,5 +129,5 @@ def _room_for(estimate: Estimate, is_last_word: bool) -> int | None:
     """What the search steers by. Holes are only foreseen, so they never rule the answer out."""
     if estimate.failure:  # its figure is only the least that it needs
         return None
-    reach = estimate.outcome.reach_bytes
+    reach = estimate.need.reach_bytes
     return max(estimate.needed_bytes, min(reach, estimate.limit_bytes) if is_last_word else reach)

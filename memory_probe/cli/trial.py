@@ -11,17 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
-import numpy as np
 import wrapt
 
 from memory_probe.analysis.estimate import Outcome, gpus_of
 from memory_probe.cli.script import NOT_REWIRED, Rewiring, run_as_main
-from memory_probe.planning.pool import replayed
 from memory_probe.report.text import counted
 from memory_probe.simulation import guard
 from memory_probe.simulation.process import keep_settings
 from memory_probe.simulation.trials import JOB, OUTCOME, TRACE, Job
-from memory_probe.trace.blocks import AUTOTUNING
 from memory_probe.trace.data import TraceData
 from memory_probe.trace.file import write_trace
 
@@ -122,16 +119,7 @@ class Trial:
                 "The rest of the script wasn't run: larger shapes, another model or unfrozen "
                 "layers later on would need more."
             )
-        return Outcome(steps, tuple(notes), operations_so_far(), *_in_a_pool(trace))
-
-
-def _in_a_pool(trace: TraceData) -> tuple[int, int]:
-    is_tuning = np.array([holder.op.endswith(AUTOTUNING) for holder in trace.holders])
-    kept = (pool.events.take(~is_tuning[pool.events.holder]) for pool in gpus_of(trace))
-    return max(
-        replayed(zip(events.address.tolist(), events.requested_bytes.tolist(), strict=True))
-        for events in kept
-    )
+        return Outcome(steps, tuple(notes), operations_so_far())
 
 
 def _steps_taken(steps: "Steps", trace: TraceData) -> str:

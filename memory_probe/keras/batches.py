@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from memory_probe.analysis import batch_search
 from memory_probe.errors import BudgetError, InputError
+from memory_probe.fit import search
 from memory_probe.keras.rewiring import training_of
 from memory_probe.rewiring.request import Request
 from memory_probe.rewiring.sizing import Batch, Sizer
@@ -56,7 +56,7 @@ def largest_batch(
     fitting: dict[int, Callable[[], float]] = {}
     limits: list[int] = []
 
-    def measure(size: int, _is_limited: bool) -> batch_search.Run:
+    def measure(size: int, _is_limited: bool) -> search.Run:
         # Traced anew with its real size, as a model may ask for that.
         batch = tf.nest.map_structure(lambda e: tf.TensorSpec([size, *e.shape], e.dtype), example)
         parts = [Batch(part.shape, part.dtype) for part in tf.nest.flatten(batch)]
@@ -76,11 +76,11 @@ def largest_batch(
         limits.append(limit)
         if needed <= limit:
             fitting[size] = functools.partial(sizer.share_that_runs, peak, data, spare)
-        return batch_search.Run(size, True, needed, int(limit * _AIM))
+        return search.Run(size, True, needed, int(limit * _AIM))
 
     gc.collect()  # models that are done with would count as in use
     with _spare_optimizer(model):
-        runs = batch_search.largest_batch(measure).runs
+        runs = search.largest_batch(measure).runs
         best = max(fitting, default=0)
         share = fitting[best]() if best else 0
         fitting.clear()  # or the traces would keep the spare optimizer

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from memory_probe.analysis.batch_search import Found
 from memory_probe.analysis.estimate import Estimate
 from memory_probe.analysis.peak import best_key, group_blocks
+from memory_probe.fit.search import Found
 from memory_probe.report.selection import Selection
 from memory_probe.report.text import format_share, name_cell, plain_table
 from memory_probe.terminal import printable, render
@@ -39,7 +39,7 @@ def run_line(batch: int, is_limited: bool, estimate: Estimate) -> str:
 def estimate_text(answer: Answer) -> str:
     estimate, trace = answer.estimate, answer.estimate.trace
     batch = f" at batch {answer.batch:,}" if answer.batch else ""
-    needed = estimate.reserve.needed_bytes
+    needed = estimate.needed_bytes - estimate.peak_bytes
     optional = f", of which it needs {format_size(needed)}" * (estimate.reserve_bytes > needed)
     least = "at least, " if estimate.failure else ""
     figures = plain_table("Size", f"On a simulated {estimate.pool.device}{batch}")
@@ -65,7 +65,7 @@ def estimate_json(answer: Answer) -> dict[str, Any]:
         "limit_bytes": estimate.limit_bytes,
         "peak_bytes": estimate.peak_bytes,
         "reserve_bytes": estimate.reserve_bytes,
-        "needed_reserve_bytes": estimate.reserve.needed_bytes,
+        "needed_reserve_bytes": estimate.needed_bytes - estimate.peak_bytes,
         "fits": answer.fits,
         "largest_batch": found.batch if found else None,
         "simulated": True,

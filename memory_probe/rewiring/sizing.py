@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from memory_probe.planning.allocator import Estimate, exact, one_block
-from memory_probe.planning.pool import LimitedPool, events_of
+from memory_probe.fit import bfc
+from memory_probe.planning.allocator import Estimate, events_of, exact, one_block
 from memory_probe.planning.simulator import Schedule, simulate
 from memory_probe.rewiring.costs import devices
 from memory_probe.rewiring.request import Request
@@ -85,9 +85,18 @@ class Sizer:
             return 1
         grows = not devices.is_gpu(self.pool.devices[0]) or gpu_pools_grow()
         resident = [self.in_use // _RESIDENT_BLOCKS] * _RESIDENT_BLOCKS
-        pool = LimitedPool(self.pool.limit(), grows, [*resident, *data_bytes])
+        pool = bfc.Pool(self.pool.limit(), grows)
+        held = [(-2 - index, size) for index, size in enumerate([*resident, *data_bytes])]
         events = events_of(peak.schedule) if peak.schedule else [(0, peak.in_tensors)]
-        return pool.share_that_runs(events, spare)
+
+        def runs(share: float) -> bool:
+            step = ((name, int(size * share)) for name, size in events)
+            return not bfc.replay([*held, *step], pool).ran_out
+
+        share = 1.0
+        while share > 0.3 and not all(runs(share * d) for d in (1 + spare, 1 + spare / 2, 1)):
+            share *= 0.99
+        return share
 
     def _compiled(self, size: int) -> Peak:
         return Peak(size, self.pool.one_block(size))

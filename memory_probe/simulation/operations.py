@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from memory_probe.analysis.reserve import Convolution, Operations, Tuned
+from memory_probe.fit.scratch import Convolution, Operations, Tuned
 from memory_probe.runtime import library
 from memory_probe.runtime.internals import hlo_pb2, xla_data_pb2
 

@@ -1,8 +1,7 @@
-"""The cards' limits, and the reserve."""
+"""The cards' limits."""
 
 import pytest
 
-from memory_probe.analysis.reserve import Convolution, Operations, Reserve, Tuned, reserve_for
 from memory_probe.errors import InputError
 from memory_probe.simulation.catalog import CARDS, find_card
 
@@ -33,49 +32,3 @@ def test_a_limit_is_within_a_percent_of_one_that_tensorflow_logged(name, logged_
 def test_an_unknown_card_lists_the_known_ones(name):
     with pytest.raises(InputError, match=", ".join(card.name for card in CARDS)):
         find_card(name)
-
-
-def convolution(side, stride=1, element_bytes=4):
-    result = (32, 64, side // stride, side // stride)
-    return Convolution(element_bytes, (64, 64, 3, 3), (32, 64, side, side), result)
-
-
-def reserve(**operations):
-    return reserve_for(Operations(**operations), 100 * MIB, 0, 0)
-
-
-def test_xla_needs_a_copy_of_a_convolutions_tensors_and_may_take_an_fft():
-    needed, wanted = reserve(compiled=(convolution(64),))
-    assert needed == 2 * 32 * MIB + 64 * 64 * 9 * 4
-    assert wanted == 2 * 8192 * 128 * 65 * 8
-
-
-@pytest.mark.parametrize(
-    ("shapes", "growth"),
-    [(convolution(256), 2.25), (convolution(64, 1, 2), 2.25), (convolution(64, 2), 1)],
-)
-def test_not_every_convolution_has_every_algorithm(shapes, growth):
-    needed, wanted = reserve(compiled=(shapes,))
-    assert wanted == needed * growth
-
-
-def test_without_xla_a_workspace_is_optional_and_bounded():
-    needed, wanted = reserve(
-        uncompiled=(Convolution(4, (512, 512, 3, 3), *[(8, 512, 128, 128)] * 2),)
-    )
-    assert needed == 0
-    assert wanted == (8192 + 256 + 32) * MIB
-
-
-def test_a_trial_counts_only_where_it_tops_the_peak():
-    assert reserve(tuned=(Tuned((MIB, MIB), MIB),)) == (0, 10 * MIB)
-    assert reserve(tuned=(Tuned((MIB, MIB), 200 * MIB),)) == (150 * MIB, 382 * MIB)
-
-
-def test_what_is_optional_takes_only_the_room_that_there_is():
-    assert [Reserve(10, 100).within(room) for room in (-5, 5, 50, 500)] == [10, 10, 50, 100]
-
-
-def test_rounding_that_the_peak_has_already_is_not_counted_again():
-    sizes = [reserve_for(Operations(), 0, 0, 50 * MIB, more * MIB) for more in (5, -20, -70)]
-    assert [reserve.needed_bytes // MIB for reserve in sizes] == [55, 30, 0]

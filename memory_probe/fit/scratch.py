@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from memory_probe.fit.bfc import largest_excess
+from memory_probe.fit.margin import MARGIN
+
 _REDZONES = 2 * (8 << 20)  # XLA guards each buffer of a trial on both sides
-_UNSPLIT = 128 << 20  # the allocator hands out a whole hole, unless this much would be left
-# Of the peak. Which blocks are rounded up depends on the holes that all earlier work has left, and
-# one replay shows only one case. It is the margin that rewire's budgets keep too.
-_OTHER_HOLES = 0.1
 _WORKSPACE_LIMIT = 8 << 30  # of TensorFlow's own kernels; XLA has none
 _LONGEST_FFT = 256
 _WINOGRAD_GROWTH = 6**2 / 4**2  # a tile of 4 x 4 becomes 6 x 6
@@ -40,9 +39,6 @@ class Reserve(NamedTuple):
     needed_bytes: int = 0  # without which the step may fail
     wanted_bytes: int = 0  # taken where there is room, and else done without
 
-    def within(self, room_bytes: int) -> int:
-        return max(self.needed_bytes, min(self.wanted_bytes, room_bytes))
-
 
 def reserve_for(
     operations: Operations,
@@ -55,7 +51,7 @@ def reserve_for(
 
     `rounding_bytes` are what the usual allocator's blocks add, less what the peak has of that.
     """
-    needed, wanted = [0], [int(_OTHER_HOLES * peak_bytes)]
+    needed, wanted = [0], [int(MARGIN * peak_bytes)]
     for operands, result in operations.tuned:
         trial = held_bytes + sum(operands) + result + _REDZONES * (len(operands) + 1)
         needed.append(trial - peak_bytes)
@@ -69,7 +65,7 @@ def reserve_for(
         trial = math.prod(convolution.result) * convolution.element_bytes + 2 * _REDZONES
         wanted += (trial + min(size, _WORKSPACE_LIMIT) for size in _workspaces(convolution))
     # Which blocks are too large depends on what ran before, so one more is allowed for.
-    slack = max(0, rounding_bytes + min(_UNSPLIT, largest_block_bytes))
+    slack = max(0, rounding_bytes + largest_excess(largest_block_bytes))
     return Reserve(slack + max(needed), slack + max(needed + wanted))
 
 

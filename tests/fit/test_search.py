@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from memory_probe.analysis.batch_search import MOST_RUNS, Run, largest_batch
+from memory_probe.fit.search import MOST_RUNS, Run, largest_batch
 
 MIB, LIMIT = 2**20, 14 * 2**30
 

@@ -126,7 +126,9 @@ def test_without_a_required_pass_the_step_runs_plain(add_pass):
 
 
 def test_the_plain_step_runs_if_xla_fails_on_the_rewired_one_alone(add_pass):
-    add_pass(editing("Tanh", changed(lambda n: setattr(n.attr["_kernel"], "s", b"none"))), Stage.EMIT)
+    add_pass(
+        editing("Tanh", changed(lambda n: setattr(n.attr["_kernel"], "s", b"none"))), Stage.EMIT
+    )
     step, x = gradients_of(lambda x: tanhs(x, 32)), normal(16, 16)
     with pytest.warns(mp.MemoryProbeWarning, match="the rewired step"):
         assert_close(mp.rewire(step, jit_compile=True)(x), step(x))

@@ -28,6 +28,8 @@ class Planner:
     @cached_property
     def one_pass(self) -> Schedule:
         """The lowest peak for at most one more forward pass, give or take a good trade for time."""
+        if not self.problem.ops:
+            return self.in_order
         allowance = self.problem.forward_cost
         first = self._shaved(self._lowest_outline(1, allowance), allowance)
         first = self._cheapest([first], int(self.options.nearly_as_low * first.peak))
@@ -44,6 +46,8 @@ class Planner:
     @cached_property
     def smallest(self) -> Schedule:
         """The lowest peak at any cost."""
+        if not self.problem.ops:
+            return self.in_order
         starts = self.one_pass, self._lowest_outline(self.options.levels[-1], math.inf)
         best = min((self._shaved(start, math.inf) for start in starts), key=_by_peak)
         return self._cheapest([best], best.peak)
@@ -76,8 +80,6 @@ class Planner:
         return min(results, key=lambda schedule: (schedule.extra_cost, schedule.peak))
 
     def _lowest_outline(self, levels: float, max_cost: float) -> Schedule:
-        if not self.problem.ops:
-            return self.in_order
         floor = self._ascent.lowest_limit(levels, self.options.resolution)
         best = self.in_order
         for percent in self.options.outline_percents:

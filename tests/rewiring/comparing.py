@@ -17,8 +17,8 @@ MIB = 2**20
 FALLBACKS = r".*(An edit is left out|can't be planned|refuses the rewired|XLA can't compile)"
 
 
-def assert_close(actual, expected):
-    """The error's norm is at most 1e-5 of the value's."""
+def assert_close(actual, expected, share=1e-5):
+    """The error's norm is at most this share of the value's."""
     tf.nest.assert_same_structure(actual, expected)
     for got, wanted in zip(tf.nest.flatten(actual), tf.nest.flatten(expected), strict=True):
         assert type(got) is type(wanted)
@@ -26,7 +26,8 @@ def assert_close(actual, expected):
             got, wanted = (np.asarray(tf.convert_to_tensor(t), np.float64) for t in (got, wanted))
             assert got.shape == wanted.shape
             assert np.isfinite(wanted).all()
-            assert np.linalg.norm(got - wanted) <= 1e-5 * np.linalg.norm(wanted)
+            error, size = np.linalg.norm(got - wanted), np.linalg.norm(wanted)
+            assert error <= share * size, f"{error:.1e} off, of {size:.1e}, in shape {got.shape}"
 
 
 @contextlib.contextmanager
@@ -120,7 +121,9 @@ def check_layers(stack, x, **options):
     keras.utils.set_random_seed(0)
     model = keras.Sequential(stack)
     model(x)
-    step = gradients_of(lambda x: model(x, training=True), model.trainable_weights)
+    # A softmax cancels the bias of attention's keys, whose gradient is thus nothing but rounding.
+    weights = [w for w in model.trainable_weights if not w.path.endswith("key/bias")]
+    step = gradients_of(lambda x: model(x, training=True), weights)
     return assert_same_as_plain(step, x, variables=model.variables, **options)
 
 

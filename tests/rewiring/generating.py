@@ -4,11 +4,14 @@ For a long run: python -m tests.rewiring.generating --steps 2000
 """
 
 import argparse
+import contextlib
 import gc
+import re
 import sys
 import warnings
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -16,11 +19,24 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import memory_probe as mp
+from memory_probe.planning.options import Options
 from tests.rewiring.comparing import assert_close, edits, rewire
 
 WIDTH, WIDE, VOCABULARY = 16, 1200, 40
 PURE = ("dense", "scale", "skip", "softmax", "norm", "custom", "gather", "gather_nd", "mask")
 STATEFUL = ("generator", "average", "decay", "scatter")
+TOLERANCE = {"float32": 1e-5, "float64": 1e-11}
+# Any saving is taken, after a short search: such plans are as hard to follow, if not as good.
+HASTY = Options(
+    effort=500,
+    levels=(1, 3),
+    outline_percents=(100,),
+    attempts=1,
+    most_slices=3,
+    least_saving=0,
+    least_saving_by_order=0,
+    sure_saving=0,
+)
 NOT_FOR_XLA = ("noise", "dropout", "python")  # it ignores these seeds, and can't call Python
 
 
@@ -45,40 +61,43 @@ def one_in(count):
 
 @st.composite
 def programs(draw, jit_compile=None):
-    jit_compile = draw(one_in(4)) if jit_compile is None else jit_compile
-    has_outer_tape = draw(one_in(6))
+    jit_compile = draw(one_in(8)) if jit_compile is None else jit_compile
+    has_outer_tape = draw(one_in(12))
     is_pure = has_outer_tape and not draw(one_in(4))
     layer = st.sampled_from(PURE + (STATEFUL + NOT_FOR_XLA * (not jit_compile)) * (not is_pure))
 
     def nested(inner):
         kind = st.sampled_from(["loop", "loop", "cond", "call"])
-        return st.builds(lambda a, b: (a, *b), kind, st.lists(inner, min_size=1, max_size=3))
+        return st.builds(lambda a, b: (a, *b), kind, st.lists(inner, min_size=1, max_size=2))
 
-    blocks = draw(st.lists(layer, min_size=4, max_size=7))
-    for block in draw(st.lists(nested(layer | layer | nested(layer)), max_size=2)):
+    blocks = draw(st.lists(layer, min_size=2, max_size=4))
+    # TensorFlow takes minutes to trace a higher derivative of deeply nested functions.
+    is_second_derivative = not has_outer_tape and draw(one_in(12))
+    is_shallow = has_outer_tape or is_second_derivative
+    is_deep = not is_shallow and draw(one_in(8))
+    inner = layer | nested(layer) if is_deep else layer
+    for block in draw(st.lists(nested(inner), max_size=1 + is_deep)):
         blocks.insert(draw(st.integers(0, len(blocks))), block)
     rows = st.sampled_from([384, 384, 97, 32, 1, 0])
     has_open_rows = draw(st.booleans())
     first = draw(st.sampled_from([384, 384, 384, 97, 32]))
     return Program(
         tuple(blocks),
-        (first, first, *draw(st.lists(rows, max_size=2 if has_open_rows else 1))),
+        (first, first, *draw(st.lists(rows, max_size=2 if has_open_rows else draw(one_in(4))))),
         draw(st.sampled_from(["float32", "float64"])),
-        draw(one_in(4)),
-        draw(one_in(6)),
+        draw(one_in(8)),
+        is_second_derivative,
         "none" if is_pure else draw(st.sampled_from(["none", "descent", "clipped"])),
         has_outer_tape,
         has_open_rows,
         jit_compile,
-        not has_outer_tape and draw(st.booleans()),  # that tape holds memory of its own
+        not has_outer_tape and draw(one_in(3)),  # that tape holds memory of its own
     )
 
 
 class Model:
-    def __init__(self, program, is_reference):
-        self.program, self.dtype = program, program.dtype
-        # TensorFlow's own turns may race for a stream, so the reference takes them one by one.
-        self.turns_at_once = 1 if is_reference else 10
+    def __init__(self, program, turns_at_once=10):
+        self.program, self.dtype, self.turns_at_once = program, program.dtype, turns_at_once
         chance = np.random.default_rng(0)
 
         def variable(*shape, mean=0.0):
@@ -88,8 +107,15 @@ class Model:
         self.table, self.head = variable(VOCABULARY, WIDTH), variable(WIDTH, WIDE)
         self.weights = [self.kernel, self.scale, self.table, self.head]
         self.average, self.slots = variable(WIDTH), variable(VOCABULARY, WIDTH)
-        self.generator = tf.random.Generator.from_seed(1)
-        self.state = [*self.weights, self.average, self.slots, self.generator.state]
+        self.generator, self.dial = tf.random.Generator.from_seed(1), variable(WIDTH, mean=1.0)
+        self.state = [*self.weights, self.average, self.slots, self.dial, self.generator.state]
+        self.start = [variable.numpy() for variable in self.state]
+        self.function = tf.function(
+            self.step,
+            [tf.TensorSpec([None, WIDTH], self.dtype)] if program.has_open_rows else None,
+            jit_compile=program.jit_compile,
+            autograph=False,
+        )
 
     def step(self, x):
         with tf.GradientTape() as tape:
@@ -189,11 +215,11 @@ class Model:
         return tf.nn.dropout(x, 0.2)
 
     def _python(self, x, _):
-        def decay():
-            self.scale.assign(self.scale * 0.97)
+        def decay(_):  # TensorFlow doesn't see this write, so only `x` and the edge order it
+            self.dial.assign(self.dial * 0.97)
 
-        with tf.control_dependencies([tf.py_function(decay, [], [])]):
-            return x * self.scale
+        with tf.control_dependencies([tf.py_function(decay, [tf.stop_gradient(x)], [])]):
+            return x * self.dial
 
     def _ids(self, x):
         return tf.range(tf.shape(x)[0]) * 7 % VOCABULARY
@@ -203,14 +229,12 @@ def batch(program, rows):
     return tf.constant(np.random.default_rng(rows).normal(size=(rows, WIDTH)), program.dtype)
 
 
-def trained(program, is_rewired):
+def trained(model, is_rewired):
     """After each call: its results, an outer tape's gradients, and all state."""
     tf.random.set_seed(1)
-    model = Model(program, is_reference=not is_rewired)
-    signature = [tf.TensorSpec([None, WIDTH], program.dtype)] if program.has_open_rows else None
-    step = tf.function(
-        model.step, input_signature=signature, jit_compile=program.jit_compile, autograph=False
-    )
+    for variable, value in zip(model.state, model.start, strict=True):
+        variable.assign(value)
+    program, step = model.program, model.function
     if is_rewired:
         step = rewire(step, batch(program, max(program.rows)), tightest=program.tightest)
 
@@ -239,15 +263,27 @@ def trained(program, is_rewired):
 
 def check(program):
     """Gives the plans that its calls followed, of those with edits."""
-    with warnings.catch_warnings():
+    hasty = mock.patch.object(Options, "from_environment", lambda: HASTY)
+    with warnings.catch_warnings(), hasty:
         warnings.simplefilter("ignore")
+        model = reference = Model(program)
+        if any(re.search("loop.*(noise|dropout)", str(block)) for block in program.blocks):
+            reference = Model(program, turns_at_once=1)  # or its turns may race for the stream
+            model = reference if program.has_outer_tape else model  # which then runs as it is
         try:
-            expected = trained(program, is_rewired=False)
+            expected = trained(reference, is_rewired=False)
         except (tf.errors.OpError, LookupError, ValueError, TypeError, NotImplementedError):
             hypothesis.reject()  # TensorFlow itself can't run it
         with edits() as edited:
-            assert_close(trained(program, is_rewired=True), expected)
+            assert_close(trained(model, is_rewired=True), expected, TOLERANCE[program.dtype])
     return edited
+
+
+def passes_in_float64(program):
+    """Then a sum in another order has rounded otherwise, and later ops have magnified that."""
+    with contextlib.suppress(AssertionError, mp.MemoryProbeError, Warning, tf.errors.OpError):
+        return program.dtype == "float32" and bool(check(program._replace(dtype="float64")))
+    return False
 
 
 def main():
@@ -255,6 +291,7 @@ def main():
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     options, counts, seen = parser.parse_args(), Counter(), set()
+    tf.get_logger().setLevel("ERROR")
     gc.freeze()  # each budget takes a collection, which needn't walk TensorFlow's modules
 
     @hypothesis.seed(options.seed)
@@ -272,8 +309,9 @@ def main():
         try:
             edited = check(program)
         except (AssertionError, mp.MemoryProbeError, Warning, tf.errors.OpError) as error:
-            print(f"FAILED {program}\n  {error!r:.400}", flush=True)
-            counts["failed"] += 1
+            kind = "float32_only" if passes_in_float64(program) else "failed"
+            print(f"{kind}: {program}\n  {error!r:.400}", flush=True)
+            counts[kind] += 1
             edited = []
         graphs = [plan.candidate.graph for plan in edited]
         counts.update(

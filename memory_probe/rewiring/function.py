@@ -59,7 +59,7 @@ class RewiredFunction(internals.Function):
     __slots__ = ("_creation", "_dispatcher", "_methods", "_plain")
 
     def __init__(self, plain: Any, request: Request) -> None:
-        self.__dict__ = plain.__dict__
+        self.__dict__ = plain.__dict__  # type: ignore[misc]
         self._plain: Any = getattr(plain, "_plain", plain)
         self._dispatcher = Dispatcher(request)
         self._methods: dict[int, RewiredFunction] = {}
@@ -137,7 +137,7 @@ class _RewiredConcrete(internals.ConcreteFunction):
     __slots__ = ("_dispatcher", "_plain")
 
     def __init__(self, plain: Any, dispatcher: Dispatcher) -> None:
-        self.__dict__ = plain.__dict__
+        self.__dict__ = plain.__dict__  # type: ignore[misc]
         self._plain, self._dispatcher = plain, dispatcher
 
     def _call_flat(self, tensor_inputs: Any, captured_inputs: Any) -> Any:

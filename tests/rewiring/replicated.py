@@ -19,9 +19,8 @@ def split_the_cpu():
 def new_model(strategy, depth=24):
     keras.utils.set_random_seed(0)
     with strategy.scope():
-        # Batch norm cancels the biases before it. From 0, they would hold little but rounding.
-        bias = keras.initializers.RandomNormal(stddev=0.1)
-        stack = [keras.layers.Dense(32, "tanh", bias_initializer=bias) for _ in range(depth)]
+        # Batch norm nearly cancels a bias before it, whose gradient is thus mostly rounding.
+        stack = [keras.layers.Dense(32, "tanh", use_bias=n >= depth // 2) for n in range(depth)]
         stack.insert(depth // 2, keras.layers.BatchNormalization(synchronized=True))
         model = keras.Sequential([keras.Input((32,)), *stack])
         model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")

@@ -226,7 +226,9 @@ class Model:
 
 
 def batch(program, rows):
-    return tf.constant(np.random.default_rng(rows).normal(size=(rows, WIDTH)), program.dtype)
+    values = np.random.default_rng(rows).normal(size=(rows, WIDTH))
+    # An array that happens to be aligned isn't copied, and a budget would count only the others.
+    return tf.raw_ops.DeepCopy(x=tf.constant(values, program.dtype))
 
 
 def trained(model, is_rewired):

@@ -115,9 +115,16 @@ class _Chooser:
             return self._leave_plain("it fits the budget as it is", keep)
         if headroom:
             room = min(room, max(int(room * (1 - headroom)), self._needs(planner.one_pass)))
+        missed = None
         for schedule in self._attempts(planner, room):
             if self._needs(schedule) <= room:
+                # One unlucky trial may have sent the aim far too low, so half is taken back.
+                if missed and not self.is_slow:
+                    between = planner.within((missed.peak + schedule.peak) // 2) or schedule
+                    if between.extra_cost < schedule.extra_cost and self._needs(between) <= room:
+                        schedule = between
                 return self._rewire(schedule, keep)
+            missed = schedule
         if self._needs(self.plain) <= room:
             return self._leave_plain("it fits the budget as it is", keep)
         needs = min(map(self._needs, (self.plain, planner.one_pass, planner.smallest)))

@@ -53,11 +53,14 @@ class RewiredTraining:
         self._model = model
         self._request = request
         self._step: Any = None  # the latest to be called
+        self._make_plain = model.make_train_function
+        if isinstance(earlier := getattr(self._make_plain, "__self__", None), RewiredTraining):
+            self._make_plain = earlier._make_plain
 
     def plan(self, x: Any, y: Any = None, sample_weight: Any = None) -> Plan:
         """The plan for one batch. The step is traced, but not run."""
         self._require_compiled()
-        self._require_graph()
+        self._require_rewirable()
         self._install()
         batch = _as_tensors(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
         strategy = self._model.distribute_strategy
@@ -74,9 +77,10 @@ class RewiredTraining:
         if model.train_function is not None and not force:
             return model.train_function
         try:
+            self._require_rewirable()
             traced = self._traced_step()
         except InputError as error:
-            own, reason = type(model).make_train_function(model, force), str(error)
+            own, reason = self._make_plain(force), str(error)
             own, fallback = own or model.train_function, Fallback(self._request)
             model.train_function = lambda batches: fallback.run(lambda: own(batches), reason)
             return model.train_function
@@ -108,6 +112,15 @@ class RewiredTraining:
             return self._train_step(batch)
 
         return tf.function(train_step, reduce_retracing=True, jit_compile=self._compiles_whole())
+
+    def _require_rewirable(self) -> None:
+        self._require_graph()
+        # Ours takes its place, so whatever a subclass adds to it would be lost.
+        if self._make_plain.__module__.partition(".")[0] not in ("keras", "tf_keras"):
+            raise InputError(
+                "the model has its own make_train_function. Use memory_probe.rewire() on the step "
+                "in there"
+            )
 
     def _require_graph(self) -> None:
         devices.check_strategy(self._model.distribute_strategy)

@@ -11,13 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from memory_probe.fit import bfc
+from memory_probe.planning.options import Options
 from memory_probe.planning.simulator import Schedule
-
-_REGIONS_UP_TO = 4  # times the peak: earlier calls have grown the pool past it
-_MOST_ODD_HOLES = 2  # left by state that a call replaces
-_FEWEST_TRIALS, _MOST_TRIALS = 3, 12  # one for each count of odd holes; a mean steady to about 1%
-_EFFORT = 40_000  # steps played in all, which takes a fraction of a second
-_JITTER = 2.0  # how many steps early or late an allocation or a free may come
 
 
 class Estimate(NamedTuple):
@@ -43,22 +38,23 @@ def one_block(size: int, grows: bool) -> Estimate:
     return Estimate(size, size, bfc.largest_excess(size) * grows)
 
 
-def best_fit(schedule: Schedule, grows: bool) -> Estimate:
+def best_fit(schedule: Schedule, grows: bool, options: Options) -> Estimate:
     """An allocator that `grows` takes regions of doubling size, rather than all memory at once."""
     lives = lives_of(schedule)
     if not lives:
         return exact(schedule)
-    regions = bfc.regions_up_to(_REGIONS_UP_TO * schedule.peak) * grows
+    regions = bfc.regions_up_to(options.regions_up_to * schedule.peak) * grows
     chance = random.Random(0)
     sizes = [life.size for life in lives]
     peaks = []
-    trials = max(_FEWEST_TRIALS, min(_MOST_TRIALS, _EFFORT // len(schedule.ops)))
-    for trial in range(trials):
+    trials = min(options.most_trials, options.trial_effort // len(schedule.ops))
+    for trial in range(max(options.fewest_trials, trials)):
         # State that a call replaces lands among its large tensors, and leaves holes of odd sizes.
-        count = trial % (_MOST_ODD_HOLES + 1)
+        count = trial % (options.most_odd_holes + 1)
         neighbours = chance.choices(sizes, [size + 1 for size in sizes], k=count)
         holes = [int(size * chance.uniform(0, 2)) for size in neighbours]
-        peaks.append(_peak(schedule, lives, bfc.Pool(holes=(*holes, *regions)), chance))
+        shifts = [options.jitter * (2 * chance.random() - 1) for _ in range(2 * len(lives))]
+        peaks.append(_peak(schedule, lives, bfc.Pool(holes=(*holes, *regions)), shifts))
     return Estimate(int(statistics.mean(peaks)), max(peaks), bfc.largest_excess(max(sizes)))
 
 
@@ -79,12 +75,11 @@ def lives_of(schedule: Schedule) -> list[_Life]:
     return list(lives.values())
 
 
-def _peak(schedule: Schedule, lives: list[_Life], pool: bfc.Pool, chance: random.Random) -> int:
+def _peak(schedule: Schedule, lives: list[_Life], pool: bfc.Pool, shifts: list[float]) -> int:
     """The highest sum of the schedule's own bytes and the unused ends of blocks."""
     events = []
     for name, life in enumerate(lives):
-        born = life.born + _JITTER * (2 * chance.random() - 1)
-        freed = life.last_read + 0.5 + _JITTER * (2 * chance.random() - 1)
+        born, freed = life.born + shifts[2 * name], life.last_read + 0.5 + shifts[2 * name + 1]
         events += [(born, name, life.size or 1), (max(born, freed), name, -life.size)]
     events.sort(key=lambda event: event[0])
     unused = np.array(bfc.replay((event[1:] for event in events), pool).unused_bytes)

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from memory_probe.errors import BudgetError
+from memory_probe.fit.margin import MARGIN
 from memory_probe.planning.allocator import Estimate, exact
 from memory_probe.planning.options import Options
 from memory_probe.planning.planner import Planner
@@ -14,13 +15,11 @@ from memory_probe.planning.problem import Problem
 from memory_probe.planning.simulator import Schedule, simulate
 from memory_probe.units import format_size
 
-# Room left under a budget, as a share of the highest estimate of the step's own peak: kernels
-# take scratch space that the simulator doesn't know of, and threads don't keep time.
-MARGIN = 0.10
-# The plain step takes the executor's own order, which the simulator has missed by this much. Closer
-# to a budget than that, the step is held to a set order, even if nothing is recomputed.
-PLAIN_DOUBT = 0.15
 UNCHANGED = "The step runs unchanged: {}."
+_NO_GRADIENTS = (
+    "it computes no gradients, or only inside a loop or a conditional. Rewire the function that "
+    "is called there"
+)
 
 Measure = Callable[[Schedule], Estimate]
 
@@ -133,13 +132,19 @@ class _Chooser:
             f"the step can't be made to fit in {format_size(budget)}. The smallest budget "
             f"that can be met is {least} bytes ({format_size(least)}): "
             f"{format_size(resident)} is resident before the call, and the step needs "
-            f"{format_size(needs)} more, with its margin of {MARGIN:.0%}.",
+            f"{format_size(needs)} more, with its margin of {MARGIN:.0%}."
+            + f" {UNCHANGED.format(_NO_GRADIENTS)}"
+            * (not self._has_gradients),
             least,
         )
 
+    @property
+    def _has_gradients(self) -> bool:
+        return any(op.backward for op in self.plain.problem.ops)
+
     def _lowest(self, planner: Planner, keep: frozenset[int]) -> Choice:
-        if not any(op.backward for op in planner.problem.ops):
-            return self._leave_plain("it computes no gradients", keep)
+        if not self._has_gradients:
+            return self._leave_plain(_NO_GRADIENTS, keep)
         schedule = planner.one_pass
         highest, plain = self.measure(schedule).highest, self.measure(self.plain).usual
         if highest < plain * (1 - self.options.least_saving_by_order) or (
@@ -165,7 +170,7 @@ class _Chooser:
         yield planner.smallest
 
     def _needs(self, schedule: Schedule) -> int:
-        doubt = PLAIN_DOUBT if schedule is self.plain and not self.is_slow else 0
+        doubt = self.options.plain_doubt if schedule is self.plain and not self.is_slow else 0
         step = self.measure(schedule).for_budget * (1 + MARGIN) * (1 + doubt)
         return math.ceil(max(step, schedule.problem.floor * (1 + MARGIN)) * self.capacity.sharers)
 

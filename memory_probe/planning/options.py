@@ -50,7 +50,17 @@ class Options:
     price_of_an_edit: float = 1.1  # an edited graph's costs are less well known
     worth_a_note: float = 0.02  # a smaller guess can't spoil the prediction
 
+    # Playing a schedule in a best-fit allocator.
+    regions_up_to: int = 4  # times the peak: earlier calls have grown the pool past it
+    most_odd_holes: int = 2  # left by state that a call replaces
+    fewest_trials: int = 3  # one for each count of odd holes
+    most_trials: int = 12  # their mean is steady to about 1%
+    trial_effort: int = 40_000  # steps played in all, which takes a fraction of a second
+    jitter: float = 2.0  # how many steps early or late an allocation or a free may come
+
     # Meeting a budget. Under XLA each attempt is a compilation.
+    holes: float = 0.2  # of the free memory, what budget="auto" leaves between blocks
+    plain_doubt: float = 0.15  # the executor's own order has been this far from the simulator's
     attempts: int = 4  # before the lowest schedules are tried
     undershoot: float = 0.98  # of a corrected aim, so that it doesn't miss by a hair again
     hopeless: float = 4  # a plain step this many times too large isn't compiled
@@ -62,6 +72,8 @@ class Options:
     most_sliced_plans: int = 2  # each serves one shape: full batches, and an epoch's last
     outgrown: float = 4  # without a budget, a plan serves until its peak is multiplied by this
     headroom: float = 0.3  # what has outgrown one plan may grow on, so the next leaves this free
+    most_samples: int = 12  # for a forecast: two for each of more open lengths than a step has
+    most_weight: float = 8  # on them: sizes such as tokens - 1 are no products, so errors add up
 
     @classmethod
     def from_environment(cls) -> "Options":

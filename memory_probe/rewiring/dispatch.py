@@ -19,7 +19,7 @@ from memory_probe.rewiring.request import Request, RequestError
 from memory_probe.rewiring.traced import Arguments, Traced
 from memory_probe.runtime.internals import in_save_context
 
-# While a rewired function is traced. Those that it calls are then planned as a part of it.
+# While a rewired function is traced.
 is_tracing = contextvars.ContextVar("is_tracing", default=False)
 _MOST_REFUSALS = 4096  # remembered for one trace
 
@@ -41,7 +41,9 @@ class Dispatcher:
 
     def call(self, concrete: Any, arguments: Arguments, captures: Arguments) -> Any:
         plain = functools.partial(concrete._call_flat, arguments, captures)
-        if is_tracing.get() or in_save_context():  # a plan is for this device and these shapes
+        if (
+            _is_planned_by_caller() or in_save_context()
+        ):  # a plan is for this device and these shapes
             return plain()
         trace, inputs = self._trace(concrete), [*arguments, *captures]
         step = functools.partial(self._run, trace, arguments, captures)
@@ -86,7 +88,7 @@ class Dispatcher:
                 try:
                     with self._lock:
                         function = plans.for_call(arguments).function
-                        sentences, plans.warnings = plans.warnings, []
+                        sentences = plans.take_warnings()
                 except (BudgetError, RequestError):
                     raise
                 except Exception as error:
@@ -118,6 +120,14 @@ class Dispatcher:
             return dispatcher.call(concrete, tf.nest.flatten(given), concrete.captured_inputs)
 
         return gradient
+
+
+def _is_planned_by_caller() -> bool:
+    """A rewired function's plan takes in what it calls, but not what its loops or branches do."""
+    graph = tf.compat.v1.get_default_graph() if is_tracing.get() else None
+    while graph and not getattr(graph, "is_control_flow_graph", False):
+        graph = getattr(graph, "outer_graph", None)
+    return is_tracing.get() and graph is None
 
 
 def _came_first(error: tf.errors.OpError, traced: Traced) -> bool:

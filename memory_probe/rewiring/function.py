@@ -1,9 +1,10 @@
 """rewire(): a tf.function that recomputes forward tensors instead of holding them."""
 
+import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -35,7 +36,8 @@ def rewire(
         keep: names or patterns of tensors that are never to be recomputed.
         jit_compile, input_signature, and any other option: as in `tf.function`.
 
-    The result raises `BudgetError`, before it runs anything, if the budget can't be met.
+    The result raises `BudgetError` if the budget can't be met: before it runs anything, unless the
+    step can't be planned and has to be measured.
     """
     request = Request.of(budget, keep)
     options.update(jit_compile=jit_compile, input_signature=input_signature)
@@ -56,7 +58,7 @@ class RewiredFunction(internals.Function):
     It shares the plain function's state, so TensorFlow traces, saves and distributes it as that.
     """
 
-    __slots__ = ("_creation", "_dispatcher", "_methods", "_plain")
+    __slots__ = ("_creation", "_dispatcher", "_methods", "_plain", "_planned")
 
     def __init__(self, plain: Any, request: Request) -> None:
         self.__dict__ = plain.__dict__  # type: ignore[misc]
@@ -64,6 +66,7 @@ class RewiredFunction(internals.Function):
         self._dispatcher = Dispatcher(request)
         self._methods: dict[int, RewiredFunction] = {}
         self._creation: Any = None  # a trace that has yet to make the variables, from its batch
+        self._planned: tuple[Any, dict[Any, Any]] = None, {}  # see _apart()
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +79,8 @@ class RewiredFunction(internals.Function):
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a call with these arguments follows. The step is traced, but not run."""
-        return self._dispatcher.plan(*self._trace(args, kwargs))
+        with self._apart(args, kwargs):
+            return self._dispatcher.plan(*self._trace(args, kwargs))
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         return _RewiredConcrete(self._concrete(args, kwargs), self._dispatcher)
@@ -88,6 +92,10 @@ class RewiredFunction(internals.Function):
         return result
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Any, list[tf.Tensor]]:
+        (situation, traces), self._planned = self._planned, (None, {})
+        if traces and situation == self._situation(args, kwargs):
+            for (context, _), concrete in traces.items():
+                self._function_cache.add(concrete, context)
         bound = internals.canonicalize_function_inputs(
             args, kwargs, self._function_type, self._default_values, self._is_pure
         )
@@ -97,6 +105,26 @@ class RewiredFunction(internals.Function):
             concrete = self._creation = self._concrete_variable_creation_fn
         kind = concrete.function_type
         return concrete, kind.unpack_inputs(kind.bind(*bound.args, **bound.kwargs))
+
+    @contextlib.contextmanager
+    def _apart(self, args: Any, kwargs: Any) -> Iterator[None]:
+        """With reduce_retracing, a trace that no call made would change what later calls trace.
+
+        So new ones leave TensorFlow's cache, and return if the next call is the same as this one.
+        """
+        cache = self._function_cache
+        known = set(cache._primary)
+        try:
+            yield
+        finally:
+            if self._reduce_retracing:
+                new = {key: trace for key, trace in cache._primary.items() if key not in known}
+                for context, function_type in new:
+                    cache.delete(function_type, context)
+                self._planned = self._situation(args, kwargs), new
+
+    def _situation(self, args: Any, kwargs: Any) -> Any:
+        return internals.trace_type.from_value((args, kwargs)), len(self._function_cache._primary)
 
     def _concrete(self, args: Any, kwargs: Any) -> Any:
         outside = is_tracing.set(True)

@@ -1,5 +1,6 @@
 """The passes in their order, and the checks around each."""
 
+import contextlib
 import enum
 import itertools
 import re
@@ -17,7 +18,7 @@ from memory_probe.rewiring.passes.inline import inline_calls
 from memory_probe.rewiring.passes.lean_loops import lean_loops
 from memory_probe.rewiring.passes.random_streams import share_random_streams
 from memory_probe.rewiring.passes.running_sums import running_sums
-from memory_probe.rewiring.passes.slices import slice_tensors
+from memory_probe.rewiring.passes.slices import slice_tensors, stretches_to_slice
 
 
 class Stage(enum.Enum):
@@ -33,6 +34,7 @@ class Pass(NamedTuple):
     run: Callable[[FlatGraph, Context], FlatGraph]
     is_per_call: bool = False  # it reads the call's costs, so its result isn't kept for the trace
     is_required: bool = False  # without it, no other edit is safe
+    finds: Callable[[FlatGraph, Context], object] | None = None  # its targets, with no edit made
 
     @property
     def name(self) -> str:
@@ -45,8 +47,8 @@ PASSES = (
     Pass(Stage.PREPARE, running_sums),
     Pass(Stage.PREPARE, broadcast_selects),
     Pass(Stage.OPTIMIZE, lean_loops),
-    Pass(Stage.OPTIMIZE, slice_tensors, is_per_call=True),
-    Pass(Stage.OPTIMIZE, slice_tensors, is_per_call=True),
+    Pass(Stage.OPTIMIZE, slice_tensors, is_per_call=True, finds=stretches_to_slice),
+    Pass(Stage.OPTIMIZE, slice_tensors, is_per_call=True, finds=stretches_to_slice),
     Pass(Stage.EMIT, recompute, is_per_call=True),
     Pass(Stage.EMIT, shield_leaky_relus, is_per_call=True),
 )
@@ -89,6 +91,11 @@ class Pipeline:
         for each in self.passes(stage):
             graph = self.apply(each, graph, context)
         return graph
+
+    def would_edit(self, each: Pass, graph: FlatGraph, context: Context) -> bool:
+        with contextlib.suppress(Exception):  # then it wouldn't
+            return bool(self.is_on(each.name) and each.finds and each.finds(graph, context))
+        return False
 
     def apply(self, each: Pass, graph: FlatGraph, context: Context) -> FlatGraph:
         """The pass's result if it verifies, and otherwise `graph`."""

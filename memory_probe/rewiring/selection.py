@@ -15,14 +15,11 @@ from memory_probe.rewiring.costs import devices, xla
 from memory_probe.rewiring.costs.cudnn import Trials
 from memory_probe.rewiring.costs.model import Candidate
 from memory_probe.rewiring.executable import Executable, PoolUsage
-from memory_probe.rewiring.passes.slices import stretches_to_slice
 from memory_probe.rewiring.pipeline import Stage
 from memory_probe.rewiring.request import Request, RequestError, matching_values
 from memory_probe.rewiring.traced import Arguments, Traced
 from memory_probe.units import format_size
 
-# Of the free memory, what budget="auto" leaves for the holes between blocks.
-_HOLES = 0.2
 NOT_SLICED = (
     "Very large tensors aren't sliced, because the batches' shapes vary and each would need a plan "
     "of its own. Pad them to one shape, or give a budget."
@@ -37,7 +34,6 @@ class Selector:
         self._options = request.options
         devices.check_strategy(tf.distribute.get_strategy())
         self._context = context = traced.context(arguments, trials)
-        traced.join_streams(context)
         if request.budget is not None:
             if not context.costs.knows_shapes:
                 raise RequestError(
@@ -48,7 +44,7 @@ class Selector:
             gc.collect()  # graphs and models that are done with would count as resident
         self.prepared = context.costs.of(traced.prepared(context))
         self.plain = {d: plain_schedule(p.problem) for d, p in self.prepared.planners.items()}
-        self.pools = devices.pools(traced.devices, traced.concrete, arguments)
+        self.pools = devices.pools(traced.devices, traced.concrete, arguments, self._options)
         self.compiler = None
         if traced.compiled and tf.executing_eagerly():  # a graph has no arguments to compile for
             self.compiler = xla.Compiler(traced.concrete, traced.devices[0], traced.emit)
@@ -57,7 +53,8 @@ class Selector:
         """For each pool, what the request comes to now."""
         if self._request.budget != "auto":
             return [self._request.budget for _ in self.pools]
-        return [int(p.limit() - _HOLES * max(0, p.limit() - p.resident())) for p in self.pools]
+        holes = self._options.holes
+        return [int(p.limit() - holes * max(0, p.limit() - p.resident())) for p in self.pools]
 
     def select(
         self, budgets: Sequence[int | None], headroom: float = 0, for_reuse: bool = False
@@ -74,7 +71,7 @@ class Selector:
         for each in (None, *pipeline.passes(Stage.OPTIMIZE)):
             graph = last.graph if last else self.prepared.graph
             if each and each.is_per_call and for_reuse and fitting:
-                notes += [NOT_SLICED] * bool(stretches_to_slice(graph, context))
+                notes += [NOT_SLICED] * pipeline.would_edit(each, graph, context)
                 break
             if each:
                 edited = pipeline.apply(each, graph, replace(context, fits=bool(fitting)))

@@ -12,7 +12,6 @@ from memory_probe.rewiring.costs import devices
 from memory_probe.rewiring.request import Request
 from memory_probe.rewiring.selection import Selector
 from memory_probe.rewiring.traced import Traced
-from memory_probe.runtime.devices import gpu_pools_grow
 
 _RESIDENT_BLOCKS = 16  # their real sizes aren't known, and matter only to a pool that grows
 
@@ -50,7 +49,7 @@ class Sizer:
     @property
     def in_use(self) -> int:
         """Without the arguments, unless they exist."""
-        return devices.Pool(self.pool.devices, 0).resident()
+        return self.pool.resident() - self.pool.unseen
 
     def plain(self) -> Peak:
         if compiler := self._selector.compiler:
@@ -83,9 +82,8 @@ class Sizer:
         """What the holes in the device's pool leave of a step whose tensors fit."""
         if self.pool.estimator() is exact:
             return 1
-        grows = not devices.is_gpu(self.pool.devices[0]) or gpu_pools_grow()
         resident = [self.in_use // _RESIDENT_BLOCKS] * _RESIDENT_BLOCKS
-        pool = bfc.Pool(self.pool.limit(), grows)
+        pool = bfc.Pool(self.pool.limit(), self.pool.grows)
         held = [(-2 - index, size) for index, size in enumerate([*resident, *data_bytes])]
         events = events_of(peak.schedule) if peak.schedule else [(0, peak.in_tensors)]
 

@@ -36,7 +36,7 @@ def obstacle(traced: Traced, inputs: Tensors) -> str:
     if _has_tangents(inputs):
         return "a ForwardAccumulator is recording it"
     kinds = sorted(traced.impure_kinds - _REPEATABLE)
-    cause = f"its {kinds[0]} can't run twice" if kinds else ""
+    cause = f"its {kinds[0]} isn't known to be safe to run twice" if kinds else ""
     if any(
         t.dtype == tf.variant or (t.dtype == tf.resource and not _is_variable(t)) for t in inputs
     ):

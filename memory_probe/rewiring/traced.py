@@ -36,7 +36,7 @@ class Traced:
         attrs = concrete.function_def.attr
         self.compiled = for_xla and "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
         self.pipeline = Pipeline(concrete, options)
-        self.unchanged = concrete  # what runs where nothing is saved
+        self._unchanged: Any = None
         self._stream = uuid.uuid4().hex if tf.executing_eagerly() else ""
 
     @cached_property
@@ -77,12 +77,16 @@ class Traced:
         return Context(self.options, costs, self.for_a_gpu, self._stream)
 
     def prepared(self, context: Context) -> FlatGraph:
-        return self.pipeline.run(Stage.PREPARE, self.flat, context)
+        graph = self.pipeline.run(Stage.PREPARE, self.flat, context)
+        # The trace's own function would draw its random numbers apart from the plans.
+        if graph.shares_streams and not self._unchanged:
+            self._unchanged = self._function(graph, context)
+        return graph
 
-    def join_streams(self, context: Context) -> None:
-        """The trace's own function would draw its random numbers apart from the plans."""
-        if self.unchanged is self.concrete and (graph := self.prepared(context)).shares_streams:
-            self.unchanged = self._function(graph, context)
+    @property
+    def unchanged(self) -> Any:
+        """What runs where nothing is saved."""
+        return self._unchanged or self.concrete
 
     def emit(
         self, candidate: Candidate, schedules: Sequence[Schedule], arguments: Arguments

@@ -2,6 +2,7 @@
 
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.core.function import trace_type
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client.pywrap_tf_session import TF_OperationName as operation_name
 from tensorflow.python.client.session import BaseSession
@@ -65,6 +66,7 @@ __all__ = [
     "operation_name",
     "pywrap_tfe",
     "tape_record",
+    "trace_type",
     "try_evaluate_constant",
     "uid",
     "uses_onednn",

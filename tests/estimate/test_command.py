@@ -112,7 +112,7 @@ def test_inference_with_convolutions_and_no_xla(work):
     assert answer["steps"] == "3 inference steps"
     assert answer["peak_bytes"] == pytest.approx(64 * MIB, abs=MIB)
     assert sum(answer["by_role"].values()) == answer["peak_bytes"]
-    fft, trial, rounding = 1040, 32 + 32, 32 + 16
+    fft, trial, rounding = 1040, 32 + 32, 32  # no block is too large here, and one is allowed for
     assert answer["reserve_bytes"] == pytest.approx((fft + trial + rounding) * MIB, abs=MIB)
 
 

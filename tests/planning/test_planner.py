@@ -4,7 +4,8 @@ import math
 import pytest
 
 from memory_probe.errors import BudgetError
-from memory_probe.planning.choice import MARGIN, Capacity, choose
+from memory_probe.fit.margin import MARGIN
+from memory_probe.planning.choice import Capacity, choose
 from memory_probe.planning.planner import Planner
 from tests.planning.problems import (
     chain,

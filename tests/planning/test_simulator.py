@@ -4,6 +4,7 @@ import random
 import pytest
 
 from memory_probe.planning.allocator import best_fit
+from memory_probe.planning.options import Options
 from memory_probe.planning.planner import Planner
 from memory_probe.planning.problem import Op, Problem
 from memory_probe.planning.simulator import simulate
@@ -34,7 +35,7 @@ def test_only_the_last_reader_overwrites_its_input():
 @pytest.mark.parametrize(("size", "excess"), [(2**20, 2**20), (2**30, 2**27)])
 def test_equal_sizes_fit_closely_and_a_budget_allows_for_one_oversized_block(size, excess):
     schedule = Planner(chain(40, size=size)).one_pass
-    estimate = best_fit(schedule, grows=True)
+    estimate = best_fit(schedule, grows=True, options=Options())
     assert schedule.peak <= estimate.usual < schedule.peak + excess / 2
     assert schedule.peak + excess <= estimate.for_budget < schedule.peak + 2 * excess
 
@@ -42,7 +43,7 @@ def test_equal_sizes_fit_closely_and_a_budget_allows_for_one_oversized_block(siz
 def test_a_best_fit_allocator_leaves_mixed_sizes_in_larger_blocks():
     sources = [[n - 1] if n else [] for n in range(60)]
     schedule = Planner(training_problem(sources, [3 * 2**20, 2 * 2**20, 2**16] * 20)).one_pass
-    usual, highest, _ = best_fit(schedule, grows=False)
+    usual, highest, _ = best_fit(schedule, grows=False, options=Options())
     assert schedule.peak < usual <= highest < 2 * schedule.peak
 
 

@@ -346,6 +346,34 @@ def each_trace_has_a_stream_of_its_own(wrap):
 
 
 @behaviour
+def wrapping_anew_starts_a_seeded_stream_again(wrap):
+    tf.random.set_seed(0)
+    plain = tf.function(lambda x: (tf.random.normal([]), slope(x)))
+    return [plain(X)[0], wrap(plain)(X)[0], wrap(plain)(X)[0]]
+
+
+@behaviour
+def a_seeded_stream_in_a_function_that_is_not_inlined(wrap):
+    tf.random.set_seed(0)
+    draw = tf.function(lambda: tf.random.normal([]), experimental_attributes={"_noinline": True})
+    step = wrap(lambda x: (draw() + draw(), slope(x)), input_signature=ROWS)
+    return [step(tf.ones((rows, 32)))[0] for rows in (8, 8, 512, 8)]
+
+
+@behaviour
+def a_step_in_the_loop_of_another(wrap):
+    inner = wrap(slope)
+
+    @wrap
+    def epoch(x):
+        for _ in tf.range(3):
+            x += inner(x)
+        return x
+
+    return epoch(X)
+
+
+@behaviour
 def the_turns_of_a_loop_draw_in_order(wrap):
     def turn(x):
         return [tf.nn.dropout(tanhs(x, 6), 0.3)]
@@ -385,6 +413,20 @@ def an_outer_tape(wrap):
         weight.assign(weight * 1.1)  # too late to change this gradient
         results.append((loss, tape.gradient(loss, [weight, X]), penalty(X)))
     return results
+
+
+@behaviour
+def an_outer_tape_round_a_step_that_resizes(wrap):
+    @wrap
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tanhs(tf.image.resize(x[..., None], (128, 64)), 10)
+        return y, tape.gradient(y, x)
+
+    with tf.GradientTape() as tape:
+        tape.watch(X)
+        return step(X)
 
 
 @behaviour

@@ -95,6 +95,49 @@ def test_tf_keras_models_train_as_they_did():
     assert_close(trained(rewired=True), trained(rewired=False))
 
 
+@pytest.mark.parametrize("rows", [8, 256])
+def test_asking_for_a_plan_changes_no_later_training(rows):
+    def trained(rewired):
+        keras.utils.set_random_seed(0)
+        noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (16,))
+        stack = [layers.Dense(16, "tanh") for _ in range(8)]
+        model = keras.Sequential([keras.Input((16,)), noise, *stack])
+        model.compile("sgd", "mse", jit_compile=False)
+        if rewired:
+            mp.keras.rewire(model).plan(X[:rows], X[:rows])
+        for count in (256, 88, 256):
+            model.train_on_batch(X[:count], X[:count])
+        return model.get_weights()
+
+    with edits() as edited:
+        assert_close(trained(rewired=True), trained(rewired=False))
+    assert edited
+
+
+def test_a_models_own_make_train_function_still_runs():
+    class Clipped(keras.Sequential):
+        def make_train_function(self, force=False):
+            super().make_train_function(force=True)
+            inner = self.train_function
+
+            def clipped(batches):
+                logs = inner(batches)
+                self.set_weights([weight.clip(-0.125, 0.125) for weight in self.get_weights()])
+                return logs
+
+            self.train_function = clipped
+
+    model = Clipped([keras.Input((16,)), layers.Dense(16)])
+    model.compile("sgd", "mse")
+    for _ in range(2):
+        training = mp.keras.rewire(model)
+    with pytest.warns(mp.MemoryProbeWarning, match="own make_train_function"):
+        model.train_on_batch(X, X)
+    assert np.abs(model.get_weights()[0]).max() == 0.125
+    with pytest.raises(InputError, match="own make_train_function"):
+        training.plan(X, X)
+
+
 def test_bad_input():
     with pytest.raises(InputError, match="takes a Keras model, not Dense"):
         mp.keras.rewire(layers.Dense(1))

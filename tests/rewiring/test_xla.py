@@ -43,7 +43,7 @@ def test_barriers_change_no_result(for_a_gpu, monkeypatch):
 
     def forward(x):
         x = tf.nn.experimental.stateless_dropout(tanhs(norm(x), 4), 0.2, (0, 0))
-        losses = tf.reduce_logsumexp(head(x), -1)
+        losses = tf.reduce_logsumexp(head(x), -1) - 6  # or tanh's gradient is all rounding
         return tanhs(tf.boolean_mask(losses, x[..., 0] > 0), 4)  # of a length that data decides
 
     x = normal(4, 128, 32)

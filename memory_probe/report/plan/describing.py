@@ -6,7 +6,8 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
-from memory_probe.planning.choice import MARGIN, Choice
+from memory_probe.fit.margin import MARGIN
+from memory_probe.planning.choice import Choice
 from memory_probe.planning.simulator import Schedule
 from memory_probe.terminal import printable, render
 from memory_probe.units import format_size

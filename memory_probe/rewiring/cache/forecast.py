@@ -13,12 +13,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from memory_probe.planning.options import Options
 from memory_probe.planning.problem import Problem
 from memory_probe.rewiring.costs.lowering import Lowered
-
-_MOST_SAMPLES = 12  # two for each of more open lengths than a step has
-# Sizes such as tokens - 1 are no products, and their error grows with the sum of the weights.
-_MOST_WEIGHT = 8
 
 
 class _Sample(NamedTuple):
@@ -28,8 +25,9 @@ class _Sample(NamedTuple):
 
 
 class Forecast:
-    def __init__(self) -> None:
-        self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
+    def __init__(self, options: Options) -> None:
+        self._most_weight = options.most_weight
+        self._samples: deque[_Sample] = deque(maxlen=options.most_samples)
 
     def learn(self, shapes: Sequence[tf.TensorShape], lowered: Lowered) -> None:
         sizes = {name.removesuffix(":0"): size for name, size in lowered.sizes.items()}
@@ -48,7 +46,7 @@ class Forecast:
             return None
         places = np.array([sample.place for sample in samples]).T
         weights = np.linalg.lstsq(places, place, rcond=None)[0]
-        if not np.allclose(places @ weights, place) or np.abs(weights).sum() > _MOST_WEIGHT:
+        if not np.allclose(places @ weights, place) or np.abs(weights).sum() > self._most_weight:
             return None
 
         def blend(tables: list[dict[str, int]], names: Sequence[str]) -> list[int]:

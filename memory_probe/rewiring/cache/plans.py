@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from memory_probe.errors import BudgetError
+from memory_probe.fit.margin import MARGIN
 from memory_probe.planning import stages
-from memory_probe.planning.choice import MARGIN, PLAIN_DOUBT
 from memory_probe.planning.simulator import simulate
 from memory_probe.rewiring.cache.forecast import Forecast
 from memory_probe.rewiring.costs.cudnn import Trials
@@ -40,7 +40,11 @@ class PlanCache:
         self._trials = None if request.budget is None else history.trials
         self._plans: dict[Executable, Forecast] = {}  # the latest used comes last
         self._growths: dict[tuple[object, ...], float] = {}
-        self.warnings: list[str] = []
+        self._warnings: list[str] = []
+
+    def take_warnings(self) -> list[str]:
+        taken, self._warnings = self._warnings, []
+        return taken
 
     def for_plan(self, arguments: Arguments) -> Executable:
         shapes = [argument.shape for argument in arguments]
@@ -64,7 +68,7 @@ class PlanCache:
             plan.function = traced.emit(plan.candidate, schedules, arguments)
         else:
             plan.function = traced.unchanged
-        self.warnings += [*traced.pipeline.failures.values(), *plan.warnings()]
+        self._warnings += [*traced.pipeline.failures.values(), *plan.warnings()]
         for usage in plan.usages:
             history.first_resident.setdefault(usage.pool.devices, usage.resident)
         if not any(_covers(shapes, plan.shapes) for shapes in history.shapes_run):
@@ -94,7 +98,7 @@ class PlanCache:
             resident = usage.resident if self._history.is_overrun else usage.pool.resident()
             step = growth * usage.total.predicted.for_budget * (1 + MARGIN / 2)
             if usage.total.why_plain and not self.traced.compiled:
-                step *= 1 + PLAIN_DOUBT
+                step *= 1 + self._request.options.plain_doubt
             if usage.budget is not None and resident + step > usage.budget:
                 return False
         return True
@@ -114,9 +118,9 @@ class PlanCache:
             same = [plan for plan in have_run if plan.shapes == shapes]
             plan = same[-1] if same else selector.select(forgiven, 0, for_reuse)
         if NOT_SLICED in plan.notes and any(other.is_sliced for other in have_run):
-            self.warnings.append(NOT_SLICED)
+            self._warnings.append(NOT_SLICED)
         self._plans = {other: self._plans[other] for other in others[1 - options.most_plans :]}
-        self._plans[plan] = Forecast()
+        self._plans[plan] = Forecast(options)
         self._growths.clear()
         return plan
 
@@ -134,7 +138,7 @@ class PlanCache:
             warning = f"More has become resident, and now {error} Training goes on."
         else:
             return None
-        self.warnings += [warning] * (not history.is_overrun)
+        self._warnings += [warning] * (not history.is_overrun)
         history.is_overrun = True
         return [max(budget, error.smallest_bytes) for budget in budgets]
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from memory_probe.errors import InputError
 from memory_probe.planning import allocator
 from memory_probe.planning.choice import Measure
+from memory_probe.planning.options import Options
 from memory_probe.rewiring.ir.ops import OPAQUE
 from memory_probe.runtime import probes
 from memory_probe.runtime.devices import gpu_pools_grow
@@ -93,6 +94,11 @@ class Pool:
 
     devices: tuple[str, ...]
     unseen: int  # bytes that count as resident, though the allocator doesn't show them
+    options: Options
+
+    @property
+    def grows(self) -> bool:
+        return not is_gpu(self.devices[0]) or gpu_pools_grow()
 
     def resident(self) -> int:
         return int(self._read(probes.bytes_in_use)) + self.unseen
@@ -104,9 +110,7 @@ class Pool:
         """How the allocator counts a schedule's tensors."""
         if b"bfc" not in self._read(probes.allocator_name):
             return allocator.exact
-        return functools.partial(
-            allocator.best_fit, grows=not is_gpu(self.devices[0]) or gpu_pools_grow()
-        )
+        return functools.partial(allocator.best_fit, grows=self.grows, options=self.options)
 
     def one_block(self, size: int) -> allocator.Estimate:
         """How it counts a compiled step."""
@@ -117,7 +121,9 @@ class Pool:
             return probe().numpy()
 
 
-def pools(devices: Sequence[str], concrete: Any, arguments: Sequence[tf.Tensor]) -> list[Pool]:
+def pools(
+    devices: Sequence[str], concrete: Any, arguments: Sequence[tf.Tensor], options: Options
+) -> list[Pool]:
     groups = [(device,) for device in devices] if is_gpu(devices[0]) else [tuple(devices)]
     captured = [t for t in concrete.graph.external_captures if tf.is_tensor(t)]
     result = []
@@ -132,7 +138,8 @@ def pools(devices: Sequence[str], concrete: Any, arguments: Sequence[tf.Tensor])
             elif device not in devices:  # a batch on the host is copied for the call
                 coming += _bytes(tensor) // len(groups)
         # The allocator doesn't know of NumPy's memory, or of tensors older than its count.
-        result.append(Pool(group, max(0, here - Pool(group, 0).resident()) + coming))
+        unseen = max(0, here - Pool(group, 0, options).resident()) + coming
+        result.append(Pool(group, unseen, options))
     return result
 
 

@@ -155,7 +155,7 @@ class FlatGraph:
                     pending += self.library[name].node_def
         return graph_def
 
-    def imported(self, shapes: Sequence[tf.TensorShape] = (), name: str = "rewired") -> Any:
+    def imported(self, shapes: Sequence[tf.TensorShape] = ()) -> Any:
         """A FuncGraph, with the shapes that follow from `shapes` on the first inputs.
 
         Raises ValueError if an op's inputs don't suit it, or its outputs differ from the trace's.
@@ -171,7 +171,7 @@ class FlatGraph:
                     node.attr["shape"].shape.CopyFrom(shape.as_proto())
                     node.attr.pop("_output_shapes", None)
         with tf.init_scope():  # away from the devices and scopes of a function that is being traced
-            graph = FuncGraph(name)
+            graph = FuncGraph("rewired")
         with tf.Graph.as_default(graph):
             tf.graph_util.import_graph_def(graph_def, name="")
         graph.inputs = [graph.get_tensor_by_name(f"{name}:0") for name in self.inputs]

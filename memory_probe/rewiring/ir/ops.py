@@ -87,11 +87,16 @@ _OTHER_PURE = kinds("""
     UnsortedSegmentMin UnsortedSegmentSum UpperBound Where XlaDynamicSlice XlaDynamicUpdateSlice
     XlaOptimizationBarrier
 """)
+_OTHER_GRADIENTS = kinds("""
+    CropAndResizeGradBoxes CropAndResizeGradImage Dilation2DBackpropFilter Dilation2DBackpropInput
+    LRNGrad MaxPoolGradV2 MaxPoolGradWithArgmax MirrorPadGrad ResizeBicubicGrad ResizeBilinearGrad
+    ResizeNearestNeighborGrad ScaleAndTranslateGrad
+""")
 # The allowlist: outputs follow from inputs alone, and nothing else happens. Any other op, a user's
 # own included, runs once and where it stood.
 PURE = frozenset().union(
     *(ELEMENTWISE, BY_ROW, MATMULS, CONVOLUTIONS, INPUT_GRADIENTS, FILTER_GRADIENTS, REDUCTIONS),
-    *(RESHAPES, SHAPE_READERS, CONTAINERS, LIST_COPIES, UNPACKING, _OTHER_PURE),
+    *(RESHAPES, SHAPE_READERS, CONTAINERS, LIST_COPIES, UNPACKING, _OTHER_PURE, _OTHER_GRADIENTS),
 )
 
 

@@ -24,7 +24,12 @@ def share_random_streams(graph: FlatGraph, context: Context) -> FlatGraph:
     def edited(node: NodeDef, scope: str) -> NodeDef | None:
         """None if it draws nothing from a seed."""
         path = f"{scope}/{node.name}"
-        if node.op in ops.HAS_FUNCTIONS and (node.op not in ops.CALLS or can_inline(graph, node)):
+        if node.op in ops.CALLS and not can_inline(graph, node):
+            callee = graph.library[node.attr["f"].func.name]
+            if "_XlaMustCompile" in callee.attr and callee.attr["_XlaMustCompile"].b:
+                return None
+            path = f"{context.stream}/{callee.signature.name}"  # its calls share their kernels
+        if node.op in ops.HAS_FUNCTIONS:
             return with_edited_functions(copy_of(node), path)
         if node.op in library or not ops.has_own_stream(node.op):
             return None

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memory_probe.analysis.growth import FEWEST_READINGS, Growth, Trend, growth_of, swing_of
@@ -90,9 +90,15 @@ def _tensor_growth(readings: Sequence[Reading], device: str) -> Growth:
 
 def piling_holders(before: TraceData, after: TraceData, steps: int) -> dict[str, int]:
     """The bytes a step that each op and line gained between the ends of two traces."""
-    lost = ((name, -size) for name, size in _held_at_end(before))
-    gains = sum_by_name([*_held_at_end(after), *lost])
-    return {name: -(-size // steps) for name, size in gains.items() if size > 0}
+
+    def gains(column: str) -> dict[str, int]:
+        lost = ((name, -size) for name, size in _held_at_end(before, column))
+        changes = sum_by_name([*_held_at_end(after, column), *lost])
+        return {name: size for name, size in changes.items() if size > 0}
+
+    # State that is replaced may land in a larger block, which is no gain.
+    asked = gains("requested_bytes")
+    return {name: -(-size // steps) for name, size in gains("bytes").items() if name in asked}
 
 
 def cpu_temporaries(trace: TraceData) -> int:
@@ -101,10 +107,11 @@ def cpu_temporaries(trace: TraceData) -> int:
     return sum(pool.at_peak.total_bytes - pool.at_end.total_bytes for pool in pools)
 
 
-def _held_at_end(trace: TraceData) -> list[tuple[str, int]]:
+def _held_at_end(trace: TraceData, column: str) -> list[tuple[str, int]]:
     sources = short_sources(holder.source for holder in trace.holders)
     labels = [
         (holder.op or "(unattributed)") + (f" at {sources[holder.source]}" if holder.source else "")
         for holder in trace.holders
     ]
-    return [row for pool in trace.pools for row in group_labels(pool.at_end, labels, "op").items()]
+    ends = (replace(pool.at_end, bytes=getattr(pool.at_end, column)) for pool in trace.pools)
+    return [row for blocks in ends for row in group_labels(blocks, labels, "op").items()]

@@ -1,6 +1,7 @@
 import collections
 import itertools
 import mmap
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 import memory_probe as mp
-from memory_probe.analysis.leaks import Reading, trends_of
+from memory_probe.analysis.leaks import Reading, piling_holders, trends_of
+from memory_probe.runtime.recorder import Recorder
 from tests.recording.reading import line_of
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -27,6 +29,20 @@ def test_tensors_that_pile_up_are_named_and_replaced_state_is_not(device):
     name = f"RandomUniform at {line_of(step, 'held.append')}"
     assert leaks.holders == {name: pytest.approx(256 * KIB, rel=0.1)}
     assert name in str(leaks)
+
+
+def test_replaced_state_that_lands_in_a_larger_block_is_not_named():
+    recorder = Recorder()
+    recorder.start(name_variables=False)
+    state = tf.random.normal([512 * KIB])
+    before = recorder.stop(name_earlier=False)
+    del state
+    larger = [
+        replace(pool, at_end=replace(pool.at_end, bytes=pool.at_end.bytes + 256 * KIB))
+        for pool in before.pools
+    ]
+    assert before.pools[0].at_end.total_bytes >= 2 * MIB
+    assert piling_holders(before, replace(before, pools=larger), steps=30) == {}
 
 
 @pytest.mark.parametrize(("temporaries", "verdict"), [(6 * MIB, "tensors"), (0, "both")])

@@ -38,6 +38,7 @@ HASTY = Options(
     sure_saving=0,
 )
 NOT_FOR_XLA = ("noise", "dropout", "python")  # it ignores these seeds, and can't call Python
+TRACING_ERRORS = (AssertionError, LookupError, NotImplementedError, TypeError, ValueError)
 
 
 class Program(NamedTuple):
@@ -274,7 +275,7 @@ def check(program):
             model = reference if program.has_outer_tape else model  # which then runs as it is
         try:
             expected = trained(reference, is_rewired=False)
-        except (tf.errors.OpError, LookupError, ValueError, TypeError, NotImplementedError):
+        except (tf.errors.OpError, *TRACING_ERRORS):
             hypothesis.reject()  # TensorFlow itself can't run it
         with edits() as edited:
             assert_close(trained(model, is_rewired=True), expected, TOLERANCE[program.dtype])

@@ -30,7 +30,10 @@ def test_a_full_80_gib_card_costs_little_host_memory_and_then_runs_out():
 
     limit, before = int(mp.bytes_limit()), psutil.Process().memory_info().rss
     # Copies of the size whose values are kept cost the most.
-    held = [tf.identity(np.ones(2**18, "float32")) for _ in range(2048)]
+    held = []
+    for _ in range(32):
+        held += [tf.identity(np.ones(2**18, "float32")) for _ in range(64)]
+        tf.test.experimental.sync_devices()  # on a busy machine, copies in flight pile up
     held += [tf.ones([2**28]) for _ in range(77)] + [tf.zeros([1000, 2**18])]
     cost = psutil.Process().memory_info().rss - before
     print(json.dumps([cost, in_use(), limit, refusal(100)]))

@@ -264,7 +264,7 @@ def trained(model, is_rewired):
     ]
 
 
-def check(program):
+def check(program, allows_rounding=False):
     """Gives the plans that its calls followed, of those with edits."""
     hasty = mock.patch.object(Options, "from_environment", lambda: HASTY)
     with warnings.catch_warnings(), hasty:
@@ -278,14 +278,28 @@ def check(program):
         except (tf.errors.OpError, *TRACING_ERRORS):
             hypothesis.reject()  # TensorFlow itself can't run it
         with edits() as edited:
-            assert_close(trained(model, is_rewired=True), expected, TOLERANCE[program.dtype])
+            actual = trained(model, is_rewired=True)
+        shares = sensitivity(reference, expected) if allows_rounding else [0] * len(expected)
+        for got, wanted, share in zip(actual, expected, shares, strict=True):
+            assert_close(got, wanted, TOLERANCE[program.dtype] + share)
     return edited
 
 
-def passes_in_float64(program):
+def sensitivity(model, expected):
+    """For each call, how far the plain step moves when one weight starts off by its last bit."""
+    model.start[1] = np.nextafter(model.start[1], np.inf)
+
+    def distance(got, wanted):
+        return np.linalg.norm(np.float64(got) - wanted) / (np.linalg.norm(wanted) or 1)
+
+    calls = tf.nest.map_structure(distance, trained(model, is_rewired=False), expected)
+    return [max(tf.nest.flatten(call)) for call in calls]
+
+
+def is_rounding(program):
     """Then a sum in another order has rounded otherwise, and later ops have magnified that."""
     with contextlib.suppress(AssertionError, mp.MemoryProbeError, Warning, tf.errors.OpError):
-        return program.dtype == "float32" and bool(check(program._replace(dtype="float64")))
+        return bool(check(program, allows_rounding=True))
     return False
 
 
@@ -312,7 +326,7 @@ def main():
         try:
             edited = check(program)
         except (AssertionError, mp.MemoryProbeError, Warning, tf.errors.OpError) as error:
-            kind = "float32_only" if passes_in_float64(program) else "failed"
+            kind = "rounding" if is_rounding(program) else "failed"
             print(f"{kind}: {program}\n  {error!r:.400}", flush=True)
             counts[kind] += 1
             edited = []

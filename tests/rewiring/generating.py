@@ -299,7 +299,8 @@ def sensitivity(model, expected):
 def is_rounding(program):
     """Then a sum in another order has rounded otherwise, and later ops have magnified that."""
     with contextlib.suppress(AssertionError, mp.MemoryProbeError, Warning, tf.errors.OpError):
-        return bool(check(program, allows_rounding=True))
+        check(program, allows_rounding=True)
+        return True
     return False
 
 

@@ -128,13 +128,12 @@ class _Chooser:
             return self._leave_plain("it fits the budget as it is", keep)
         needs = min(map(self._needs, (self.plain, planner.one_pass, planner.smallest)))
         least = resident + needs + self.options.grace
+        why = "" if self._has_gradients else f" {UNCHANGED.format(_NO_GRADIENTS)}"
         raise BudgetError(
             f"the step can't be made to fit in {format_size(budget)}. The smallest budget "
             f"that can be met is {least} bytes ({format_size(least)}): "
             f"{format_size(resident)} is resident before the call, and the step needs "
-            f"{format_size(needs)} more, with its margin of {MARGIN:.0%}."
-            + f" {UNCHANGED.format(_NO_GRADIENTS)}"
-            * (not self._has_gradients),
+            f"{format_size(needs)} more, with its margin of {MARGIN:.0%}.{why}",
             least,
         )
 

@@ -41,9 +41,8 @@ class Dispatcher:
 
     def call(self, concrete: Any, arguments: Arguments, captures: Arguments) -> Any:
         plain = functools.partial(concrete._call_flat, arguments, captures)
-        if (
-            _is_planned_by_caller() or in_save_context()
-        ):  # a plan is for this device and these shapes
+        # A plan is for this device and these shapes, so none is saved.
+        if _is_planned_by_caller() or in_save_context():
             return plain()
         trace, inputs = self._trace(concrete), [*arguments, *captures]
         step = functools.partial(self._run, trace, arguments, captures)
@@ -124,10 +123,12 @@ class Dispatcher:
 
 def _is_planned_by_caller() -> bool:
     """A rewired function's plan takes in what it calls, but not what its loops or branches do."""
-    graph = tf.compat.v1.get_default_graph() if is_tracing.get() else None
+    if not is_tracing.get():
+        return False
+    graph = tf.compat.v1.get_default_graph()
     while graph and not getattr(graph, "is_control_flow_graph", False):
         graph = getattr(graph, "outer_graph", None)
-    return is_tracing.get() and graph is None
+    return graph is None
 
 
 def _came_first(error: tf.errors.OpError, traced: Traced) -> bool:

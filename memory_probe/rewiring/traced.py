@@ -15,7 +15,7 @@ from memory_probe.rewiring.costs import devices
 from memory_probe.rewiring.costs.cudnn import Trials
 from memory_probe.rewiring.costs.model import Candidate, CostModel
 from memory_probe.rewiring.ir.effects import Effects
-from memory_probe.rewiring.ir.graph import FlatGraph, FunctionDef
+from memory_probe.rewiring.ir.graph import FlatGraph, FunctionDef, is_marked
 from memory_probe.rewiring.ir.inlining import inlined
 from memory_probe.rewiring.pipeline import Pipeline, Stage
 from memory_probe.runtime import internals
@@ -33,8 +33,7 @@ class Traced:
 
     def __init__(self, concrete: Any, options: Options, for_xla: bool = True) -> None:
         self.concrete, self.options = concrete, options
-        attrs = concrete.function_def.attr
-        self.compiled = for_xla and "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+        self.compiled = for_xla and is_marked(concrete.function_def, "_XlaMustCompile")
         self.pipeline = Pipeline(concrete, options)
         self._unchanged: Any = None
         self._stream = uuid.uuid4().hex if tf.executing_eagerly() else ""

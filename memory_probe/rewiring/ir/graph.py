@@ -180,6 +180,11 @@ class FlatGraph:
         return graph
 
 
+def is_marked(function: FunctionDef, key: str) -> bool:
+    """Reading a missing attribute would add it."""
+    return key in function.attr and bool(function.attr[key].b)
+
+
 def named_by_content(function: FunctionDef, name: str) -> FunctionDef:
     """The runtime goes by names, so an edited function's gains a digest."""
     digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()

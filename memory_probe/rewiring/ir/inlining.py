@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from memory_probe.rewiring.ir import nodes as ir
-from memory_probe.rewiring.ir.graph import FlatGraph
+from memory_probe.rewiring.ir.graph import FlatGraph, is_marked
 from memory_probe.rewiring.ir.nodes import NodeDef, source_of
 from memory_probe.rewiring.ir.ops import CALLS, op_def
 
 
 def can_inline(graph: FlatGraph, call: NodeDef) -> bool:
-    attrs = graph.library[call.attr["f"].func.name].attr
+    callee = graph.library[call.attr["f"].func.name]
     # XLA rounds otherwise, and draws other numbers from a seed, so what it compiles stays whole.
-    stands_alone = any(key in attrs and attrs[key].b for key in ("_XlaMustCompile", "_noinline"))
+    stands_alone = is_marked(callee, "_XlaMustCompile") or is_marked(callee, "_noinline")
     # Grappler swaps a function with "api_implements" for a kernel of the device's, whole.
-    return "api_implements" not in attrs and (graph.compiled or not stands_alone)
+    return "api_implements" not in callee.attr and (graph.compiled or not stands_alone)
 
 
 def inlined(graph: FlatGraph) -> FlatGraph:

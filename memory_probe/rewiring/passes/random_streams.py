@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from memory_probe.rewiring.context import Context
 from memory_probe.rewiring.ir import ops
-from memory_probe.rewiring.ir.graph import FlatGraph, named_by_content
+from memory_probe.rewiring.ir.graph import FlatGraph, is_marked, named_by_content
 from memory_probe.rewiring.ir.inlining import can_inline
 from memory_probe.rewiring.ir.nodes import NodeDef, copy_of, functions_of
 from memory_probe.runtime import library as native_library
@@ -26,7 +26,7 @@ def share_random_streams(graph: FlatGraph, context: Context) -> FlatGraph:
         path = f"{scope}/{node.name}"
         if node.op in ops.CALLS and not can_inline(graph, node):
             callee = graph.library[node.attr["f"].func.name]
-            if "_XlaMustCompile" in callee.attr and callee.attr["_XlaMustCompile"].b:
+            if is_marked(callee, "_XlaMustCompile"):
                 return None
             path = f"{context.stream}/{callee.signature.name}"  # its calls share their kernels
         if node.op in ops.HAS_FUNCTIONS:
